@@ -1,0 +1,58 @@
+"""What capture hands to the analysis: one launch, as plain data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ValueRange:
+    """Each integer element of a storage is one of `low, low + step, ..., high`."""
+
+    low: int
+    high: int
+    itemsize: int
+    step: int = 1
+    # True if any element may really hold any of these values. Otherwise the range is only a bound:
+    # good for a proof, but a witness built on it might be one that no input produces.
+    attained: bool = True
+
+
+@dataclass(frozen=True)
+class Storage:
+    """One allocation at an invented address. With neither `contents` nor `values`, it may hold anything."""
+
+    address: int
+    nbytes: int
+    contents: bytes | None = None
+    values: ValueRange | None = None
+
+
+@dataclass(frozen=True)
+class TensorArgument:
+    """A view that was passed to the kernel. Strides count elements."""
+
+    name: str
+    storage: Storage
+    address: int
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    ptx: str
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    # Little-endian bytes and the source's name for each `.param` of the entry, in order.
+    parameters: tuple[bytes, ...]
+    parameter_names: tuple[str, ...]
+    tensors: tuple[TensorArgument, ...]
+    site: SourceLine
