@@ -14,6 +14,8 @@ class ValueRange:
     # True if any element may really hold any of these values. Otherwise the range is only a bound:
     # good for a proof, but a witness built on it might be one that no input produces.
     attained: bool = True
+    # True if element i of the storage holds exactly `low + i * step`, as after `arange`. Never `attained`.
+    ordered: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,3 +58,5 @@ class Launch:
     parameter_names: tuple[str, ...]
     tensors: tuple[TensorArgument, ...]
     site: SourceLine
+    # Blocks per cluster. `grid` counts blocks, not clusters.
+    cluster: tuple[int, int, int] = (1, 1, 1)
