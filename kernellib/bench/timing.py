@@ -1,0 +1,69 @@
+"""Time launches on the device by graph replay, and calls on the host by the clock."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Launch = Callable[[], object]
+
+# Launches rotate over this much data, four times an H200's L2 cache, so that each one reads from memory.
+ROTATION_BYTES = 256 * 2**20
+# A replay has a fixed cost of a few microseconds, which this many launches dilute.
+MIN_LAUNCHES = 16
+REPLAYS = 15
+HOST_CALLS = 100
+
+
+def rotation_sets(bytes_per_set: int) -> int:
+    return max(2, math.ceil(ROTATION_BYTES / bytes_per_set))
+
+
+def device_us(rotation: Sequence[Launch]) -> float:
+    """The median time of one launch, from replays of a CUDA graph that holds the launches in turn."""
+    launches = list(rotation) * math.ceil(MIN_LAUNCHES / len(rotation))
+    rotation[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for launch in launches:
+            launch()
+    graph.replay()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+    marks[0].record()
+    for mark in marks[1:]:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1000 / len(launches)
+
+
+def host_us(launch: Launch) -> float:
+    """The median time that an eager call keeps Python busy. The queue is too short for the device to hold it up."""
+    launch()
+    times = []
+    for _ in range(REPLAYS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS):
+            launch()
+        times.append(time.perf_counter() - start)
+    torch.cuda.synchronize()
+    return statistics.median(times) * 1e6 / HOST_CALLS
+
+
+def extra_bytes(launch: Launch) -> int:
+    """The most memory that a call takes from torch's allocator, its results included."""
+    launch()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    launch()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def copy_bytes_per_us() -> float:
+    """The roofline: bytes read plus bytes written by a 2 GiB device copy."""
+    source = torch.randn(2**29, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / device_us([lambda: torch.neg(source, out=target)])

@@ -1,0 +1,70 @@
+"""Run one launch in Triton's interpreter, and leave the process able to compile the same kernel afterwards."""
+
+import threading
+from contextlib import ExitStack
+from functools import cache, partialmethod
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+TORCH_TYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+}
+
+# The interpreter keeps its program id, and the language it patches, in globals.
+_one_at_a_time = threading.Lock()
+_triton_binary_op = interpreter.InterpreterBuilder.binary_op
+_interpreted = cache(interpreter.InterpretedFunction)
+
+
+def interpret(kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords: object) -> None:
+    if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        raise RuntimeError(
+            f"Triton {triton.__version__}'s interpreter cannot run loops with numpy {np.__version__}; "
+            "upgrade to Triton 3.9 to run the 'triton' back end on CPU tensors"
+        )
+    # Like a GPU, masked lanes and unselected branches compute infinities and NaN without complaint.
+    with _one_at_a_time, ExitStack() as patches, np.errstate(all="ignore"):
+        patches.enter_context(patch.object(JITFunction, "__call__", _call_nested))
+        patches.enter_context(patch.object(interpreter, "_convert_float", _convert_float))
+        patches.enter_context(patch.object(interpreter.InterpreterBuilder, "binary_op", _binary_op))
+        for name, member in list(vars(tl.tensor).items()):
+            if isinstance(member, JITFunction):
+                patches.enter_context(patch.object(tl.tensor, name, partialmethod(_as_method, member)))
+        # Triton's standard library sees the language as `triton.language.core`, and kernels as `triton.language`.
+        patches.callback(interpreter._patch_lang(tl.sum.fn).restore)
+        detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
+        _interpreted(kernel.fn).run(*detached, grid=grid, warmup=False, **keywords)
+
+
+def _call_nested(function: Any, *arguments: object, **keywords: object) -> object:
+    return _interpreted(function.fn).rewrite()(*arguments, **keywords)
+
+
+def _as_method(tensor: object, function: Any, *arguments: object, **keywords: object) -> object:
+    return function(tensor, *arguments, **keywords)
+
+
+def _binary_op(builder: object, *operands: object) -> object:
+    """The interpreter gives a comparison its operands' type, so a scalar one stops being a mask when broadcast."""
+    result = _triton_binary_op(builder, *operands)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
+def _convert_float(values: np.ndarray, source: Any, target: Any, rounding: object) -> np.ndarray:
+    """Round to nearest even, as a GPU does. The interpreter truncates to bf16, and rounds 1.97 to 1.0 in FP8."""
+    floats = torch.frombuffer(bytearray(values.tobytes()), dtype=TORCH_TYPES[source.name]).float()
+    dtype = TORCH_TYPES[target.name]
+    if target.is_fp8():
+        floats = floats.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)  # cvt.satfinite
+    return floats.to(dtype).view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(values.shape)

@@ -1,0 +1,272 @@
+"""The gated delta rule in CuTe DSL.
+
+A block keeps some rows of one head's state in registers for all the tokens, so the state is read once and written
+once, 16 bytes a thread. While those reads are in flight, each warp prepares one token (norms and gates) in shared
+memory. A row needs only two sums over the old state S, which travel through the same round of shuffles:
+
+    u = beta * (v - alpha * S.k)        output = alpha * S.q + u * (k.q)        S = alpha * S + u * k
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64, const_expr, range_constexpr
+
+from kernellib.ops._launch.operation import VECTOR_BYTES
+from kernellib.ops.gdn._arguments import NORM_EPSILON, SOFTPLUS_LINEAR_FROM
+
+HEAD_SIZE = 128
+WARP = 32
+NAN = float("nan")
+# A prepared token in shared memory: k, q, v, then alpha, beta and k.q.
+K_AT, Q_AT, V_AT, ALPHA_AT, BETA_AT, KQ_AT, TOKEN_FLOATS = 0, 128, 256, 384, 385, 386, 388
+
+
+@dataclass(frozen=True)
+class Tile:
+    warps: int
+    row_lanes: int  # Threads that share a row.
+    thread_rows: int
+    pdl: bool = True
+    hint: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.warps * WARP // self.row_lanes * self.thread_rows
+
+
+@dataclass(frozen=True)
+class GdnDecode:
+    tile: Tile
+    normalise: bool
+    write_back: bool
+    index_bits: int
+    # Programmatic dependent launch: blocks are placed while the previous kernel drains, and then wait for it.
+    early_launch: bool
+
+    @cute.jit
+    def __call__(
+        self,
+        mQ: cute.Tensor,
+        mK: cute.Tensor,
+        mV: cute.Tensor,
+        mA: cute.Tensor,
+        mB: cute.Tensor,
+        mALog: cute.Tensor,
+        mDtBias: cute.Tensor,
+        mPool: cute.Tensor,
+        mReadSlots: cute.Tensor | None,
+        mWriteSlots: cute.Tensor | None,
+        mTokenSlots: cute.Tensor | None,
+        mSteps: cute.Tensor | None,
+        mOutput: cute.Tensor,
+        scale: Float32,
+        stream: Any,
+    ) -> None:
+        inputs = (mQ, mK, mV, mA, mB, mALog, mDtBias)
+        self.kernel(inputs, mPool, mReadSlots, mWriteSlots, mTokenSlots, mSteps, mOutput, scale).launch(
+            grid=(mV.shape[0] * mV.shape[2] * (HEAD_SIZE // self.tile.rows), 1, 1),
+            block=(self.tile.warps * WARP, 1, 1),
+            smem=self.tile.warps * TOKEN_FLOATS * 4,
+            stream=stream,
+            use_pdl=self.early_launch,
+        )
+
+    @cute.kernel
+    def kernel(
+        self,
+        inputs: tuple[cute.Tensor, ...],
+        mPool: cute.Tensor,
+        mReadSlots: cute.Tensor | None,
+        mWriteSlots: cute.Tensor | None,
+        mTokenSlots: cute.Tensor | None,
+        mSteps: cute.Tensor | None,
+        mOutput: cute.Tensor,
+        scale: Float32,
+    ) -> None:
+        tile = self.tile
+        Index = Int64 if const_expr(self.index_bits == 64) else Int32
+        _, n_tokens, heads, _ = mOutput.shape
+        n_slots = mPool.shape[0]
+        tiles = HEAD_SIZE // tile.rows
+        block = cutlass.Uint32(cute.arch.block_idx()[0])
+        thread = cutlass.Uint32(cute.arch.thread_idx()[0])
+        request, head = Int32(block // (heads * tiles)), Int32(block // tiles % heads)
+        warp = cute.arch.make_warp_uniform(Int32(thread // WARP))
+        lane, row_lane = Int32(thread % WARP), Int32(thread % tile.row_lanes)
+        first_row = Int32(block % tiles * tile.rows + thread // tile.row_lanes * tile.thread_rows)
+        vector = VECTOR_BYTES * 8 // mPool.element_type.width
+        sTokens = cute.make_tensor(
+            cute.arch.get_dyn_smem(Float32, alignment=VECTOR_BYTES),
+            cute.make_layout((tile.warps, TOKEN_FLOATS), stride=(TOKEN_FLOATS, 1)),
+        )
+        if const_expr(self.early_launch):
+            if const_expr(tile.hint & 4):
+                cute.arch.griddepcontrol_launch_dependents()
+            cute.arch.griddepcontrol_wait()
+            if const_expr(not tile.hint & 12):
+                cute.arch.griddepcontrol_launch_dependents()
+
+        # At 540,672 elements a slot, an int32 offset wraps within slot 3,971. The multiplication hides in the
+        # pool's layout, so its strides are 64-bit, and so is every slot.
+        read_slot = Index(request) if const_expr(mReadSlots is None) else Index(mReadSlots[request])
+        write_slot = read_slot if const_expr(mWriteSlots is None) else Index(mWriteSlots[request])
+        rToken = cute.make_rmem_tensor((4, 4), Float32)
+        if const_expr(tile.hint & 32):
+            fetch_token(inputs, request, cutlass.min(warp, n_tokens - 1), head, lane, rToken)
+            if const_expr(tile.hint & 64):
+                if warp < n_tokens:
+                    self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
+
+        live = (read_slot >= 0) & (read_slot < n_slots) & (write_slot < n_slots)
+        tSgS = self.thread_tile(mPool[read_slot, head, None, None], first_row, row_lane)
+        tSrStored = cute.make_rmem_tensor(tSgS.shape, mPool.element_type)
+        if const_expr(tile.hint & 128):
+            fetch_token(inputs, request, cutlass.min(warp, n_tokens - 1), head, lane, rToken)
+            if live:
+                cute.autovec_copy(tSgS, tSrStored)
+            self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
+        if live:
+            if const_expr(tile.hint & 128):
+                pass
+            elif const_expr(tile.hint & 1):
+                cute.autovec_copy(tSgS, tSrStored, l1c_evict_priority=cute.nvgpu.CacheEvictionPriority.NO_ALLOCATE)
+            elif const_expr(tile.hint & 2):
+                cute.autovec_copy(tSgS, tSrStored, l1c_evict_priority=cute.nvgpu.CacheEvictionPriority.EVICT_FIRST)
+            else:
+                cute.autovec_copy(tSgS, tSrStored)
+            if const_expr(not tile.hint & 192):
+              if warp < n_tokens:
+                if const_expr(not tile.hint & 32):
+                    fetch_token(inputs, request, warp, head, lane, rToken)
+                self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
+            cute.arch.sync_threads()
+            tSrS = cute.make_rmem_tensor(tSgS.shape, Float32)
+            tSrS.store(tSrStored.load().to(Float32))
+
+            for token in cutlass.range(n_tokens, unroll=1):
+                if (token > 0) & (token % tile.warps == 0):
+                    cute.arch.sync_threads()
+                    if token + warp < n_tokens:
+                        fetch_token(inputs, request, token + warp, head, lane, rToken)
+                        self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
+                    cute.arch.sync_threads()
+                output = self.advance(tSrS, sTokens[token % tile.warps, None], first_row, row_lane)
+                if const_expr(mSteps is not None):
+                    self.store_state(tSrS, mSteps[request, token, head, None, None], first_row, row_lane)
+                if const_expr(mTokenSlots is not None):
+                    slot = Index(mTokenSlots[request, token])
+                    if slot >= n_slots:
+                        output = Float32(NAN)
+                    elif slot >= 0:
+                        self.store_state(tSrS, mPool[slot, head, None, None], first_row, row_lane)
+                if row_lane < tile.thread_rows:
+                    mOutput[request, token, head, first_row + row_lane] = output.to(mOutput.element_type)
+
+            if const_expr(self.write_back):  # noqa: SIM102 (one test is made by the compiler, one by the GPU)
+                if write_slot >= 0:
+                    self.store_state(tSrS, mPool[write_slot, head, None, None], first_row, row_lane)
+        elif row_lane < tile.thread_rows:
+            filler = Float32(0.0) if read_slot < 0 else Float32(NAN)
+            for token in cutlass.range(n_tokens, unroll=1):
+                mOutput[request, token, head, first_row + row_lane] = filler.to(mOutput.element_type)
+
+    def thread_tile(self, gHead: cute.Tensor, first_row: Int32, row_lane: Int32) -> cute.Tensor:
+        """A thread's (element, vector, row) view of a [V, K] state. A row's lanes take neighbouring vectors."""
+        vector = VECTOR_BYTES * 8 // gHead.element_type.width
+        span = vector * self.tile.row_lanes
+        start = gHead[first_row, None].iterator + cute.assume(row_lane * vector, divby=vector)
+        shape = (vector, HEAD_SIZE // span, self.tile.thread_rows)
+        return cute.make_tensor(start, cute.make_layout(shape, stride=(1, span, gHead.stride[0])))
+
+    def store_state(self, tSrS: cute.Tensor, gHead: cute.Tensor, first_row: Int32, row_lane: Int32) -> None:
+        tSrStored = cute.make_rmem_tensor(tSrS.shape, gHead.element_type)
+        tSrStored.store(tSrS.load().to(gHead.element_type))
+        if self.tile.hint & 16:
+            cute.autovec_copy(tSrStored, self.thread_tile(gHead, first_row, row_lane), l1c_evict_priority=cute.nvgpu.CacheEvictionPriority.EVICT_FIRST)
+        else:
+            cute.autovec_copy(tSrStored, self.thread_tile(gHead, first_row, row_lane))
+
+    @cute.jit
+    def prepare_token(
+        self, rToken: cute.Tensor, sToken: cute.Tensor, lane: Int32, scale: Float32, vector: cutlass.Constexpr
+    ) -> None:
+        k, q = rToken[None, 0].load(), rToken[None, 1].load()
+        k_factor, q_factor = Float32(1.0), scale
+        if const_expr(self.normalise):
+            k_factor = cute.math.rsqrt(lane_sum(dot(k, k), WARP) + NORM_EPSILON, fastmath=True)
+            q_factor *= cute.math.rsqrt(lane_sum(dot(q, q), WARP) + NORM_EPSILON, fastmath=True)
+        # Columns are stored in the order in which a row's lanes read them, four floats each, so that no banks clash.
+        quads, lanes = vector // 4, self.tile.row_lanes
+        order = cute.make_layout((4, quads, lanes, HEAD_SIZE // (vector * lanes)), stride=(1, 4 * lanes, 4, vector * lanes))
+        for part in range_constexpr(4):
+            column = part * WARP + lane
+            sToken[K_AT + order(column)] = k[part] * k_factor
+            sToken[Q_AT + order(column)] = q[part] * q_factor
+            sToken[V_AT + column] = rToken[part, 2]
+        a, b, a_log, dt_bias = rToken[0, 3], rToken[1, 3], rToken[2, 3], rToken[3, 3]
+        alpha = exp(-exp(a_log) * softplus(a + dt_bias))
+        beta = cute.arch.rcp_approx(1.0 + exp(-b))
+        k_dot_q = lane_sum(dot(k, q), WARP) * k_factor * q_factor
+        if lane == 0:
+            sToken[ALPHA_AT], sToken[BETA_AT], sToken[KQ_AT] = alpha, beta, k_dot_q
+
+    @cute.jit
+    def advance(self, tSrS: cute.Tensor, sToken: cute.Tensor, first_row: Int32, row_lane: Int32) -> Float32:
+        """Apply one token to a thread's rows. Returns the output of row `first_row + row_lane`, if it has that row."""
+        lanes = self.tile.row_lanes
+        columns = HEAD_SIZE // lanes
+        mine = cute.make_layout((4, columns // 4), stride=(1, 4 * lanes))
+        rK, rQ = cute.make_rmem_tensor(mine.shape, Float32), cute.make_rmem_tensor(mine.shape, Float32)
+        start = sToken.iterator + cute.assume(row_lane * 4, divby=4)
+        cute.autovec_copy(cute.make_tensor(start + K_AT, mine), rK)
+        cute.autovec_copy(cute.make_tensor(start + Q_AT, mine), rQ)
+        alpha, beta, k_dot_q = sToken[ALPHA_AT], sToken[BETA_AT], sToken[KQ_AT]
+        output = Float32(0.0)
+        for row in range_constexpr(self.tile.thread_rows):
+            rRow = tSrS[None, None, row]
+            s_dot_k, s_dot_q = lane_sum(dot(rRow, rK), lanes), lane_sum(dot(rRow, rQ), lanes)
+            correction = beta * (sToken[V_AT + first_row + row] - alpha * s_dot_k)
+            for column in range_constexpr(columns):
+                rRow[column] = alpha * rRow[column] + correction * rK[column]
+            output = alpha * s_dot_q + correction * k_dot_q if row_lane == row else output
+        return output
+
+
+def fetch_token(
+    inputs: tuple[cute.Tensor, ...], request: Int32, token: Int32, head: Int32, lane: Int32, rToken: cute.Tensor
+) -> None:
+    """Start a warp's reads of one token: columns 0 to 2 of `rToken` get k, q and v, and column 3 the gates' inputs."""
+    mQ, mK, mV, mA, mB, mALog, mDtBias = inputs
+    key_head = head // (mV.shape[2] // mK.shape[2])
+    vectors = (mK[request, token, key_head, None], mQ[request, token, key_head, None], mV[request, token, head, None])
+    gates = (mA[request, token, head], mB[request, token, head], mALog[head], mDtBias[head])
+    for part in range(4):
+        for position, gVector in enumerate(vectors):
+            rToken[part, position] = gVector[part * WARP + lane].to(Float32)
+        rToken[part, 3] = gates[part].to(Float32)
+
+
+def dot(left: Any, right: Any) -> Float32:
+    total = left[0] * right[0]
+    for position in range(1, cute.size(left.shape)):
+        total += left[position] * right[position]
+    return total
+
+
+def lane_sum(value: Float32, lanes: int) -> Float32:
+    return cute.arch.warp_reduction_sum(value, threads_in_group=lanes)
+
+
+def exp(x: Float32) -> Float32:
+    return Float32(cute.math.exp(Float32(x), fastmath=True))
+
+
+@cute.jit
+def softplus(x: Float32) -> Float32:
+    # 1 + e loses the digits of a small e, and the series is good to 3e-7 below 0.01.
+    e = exp(x)
+    curved = e * (1.0 - e * (0.5 - e * (1 / 3))) if e < 0.01 else cute.math.log(1.0 + e, fastmath=True)
+    return x if x > SOFTPLUS_LINEAR_FROM else curved
