@@ -1,0 +1,40 @@
+"""Tells the user's stack frames from those of torch, Triton and the auditor."""
+
+import sys
+from pathlib import Path
+from types import FrameType
+
+import torch
+import triton
+
+from kernellib.audit.records import SourceLine
+
+AUDITOR = f"{Path(__file__).parents[1]}/"
+_MACHINERY = (AUDITOR, f"{Path(torch.__file__).parent}/", f"{Path(triton.__file__).parent}/", "<frozen ")
+
+
+def is_machinery(file: str) -> bool:
+    return file.startswith(_MACHINERY)
+
+
+def user_frame() -> FrameType:
+    """The innermost frame of the case, or of a library that it called."""
+    frame = sys._getframe()
+    while frame.f_back is not None and is_machinery(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def user_line() -> SourceLine:
+    frame = user_frame()
+    return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def launch_line() -> SourceLine:
+    """The line that says `kernel[grid](...)`, even where a library has put its own autotuner in between."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_qualname != "KernelInterface.__getitem__.<locals>.<lambda>":
+        frame = frame.f_back
+    if frame is None or frame.f_back is None:
+        return user_line()
+    return SourceLine(frame.f_back.f_code.co_filename, frame.f_back.f_lineno)

@@ -1,0 +1,124 @@
+"""Invented addresses, and the passage from shadows to the records that the analysis reads."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from kernellib.audit.capture import recording, shadows
+from kernellib.audit.capture.bounds import Bounds, hull
+from kernellib.audit.capture.shadows import Facts
+from kernellib.audit.findings import Write
+from kernellib.audit.records import Storage, TensorArgument, ValueRange
+
+# Wider than any wrapped 32-bit offset reaches, so that a stray address never lands in a neighbour.
+_SPACING = 2**38
+_FIRST_ADDRESS = 2**46
+_next_address = _FIRST_ADDRESS
+_addresses: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, torch.dtype]] = weakref.WeakKeyDictionary()
+
+Named = tuple[str, torch.Tensor]
+
+
+@contextmanager
+def undisguised() -> Iterator[None]:
+    """Let the auditor's own code see meta tensors for what they are."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def storage_address(storage: torch.UntypedStorage, dtype: torch.dtype = torch.uint8) -> int:
+    global _next_address
+    if storage not in _addresses:
+        _addresses[storage] = (_next_address, dtype)
+        _next_address += (storage.nbytes() // _SPACING + 2) * _SPACING
+    return _addresses[storage][0]
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    return (
+        storage_address(tensor.untyped_storage(), tensor.dtype) + int(tensor.storage_offset()) * tensor.element_size()
+    )
+
+
+def pointed_at(integers: Iterable[tuple[str, int]], tensors: Sequence[Named]) -> list[Named]:
+    """The tensors that a kernel can reach through `data_ptr()` values, passed as integers or in a table."""
+    pointers = [(name, value) for name, value in integers if _FIRST_ADDRESS <= value < _next_address]
+    for name, tensor in tensors:
+        table = shadows.facts_of(tensor).sample if tensor.dtype in (torch.int64, torch.uint64) else None
+        if table is not None:
+            values = table.view(torch.int64).flatten()
+            places = ((values >= _FIRST_ADDRESS) & (values < _next_address)).nonzero().flatten().tolist()
+            pointers += [(f"*{name}[{place}]", int(values[place])) for place in places]
+    return [
+        (name, torch.empty(0, dtype=dtype, device=storage.device).set_(storage))
+        for name, pointer in pointers
+        for storage, (address, dtype) in list(_addresses.items())
+        if address <= pointer <= address + storage.nbytes()
+    ]
+
+
+def describe(tensors: Sequence[Named]) -> tuple[tuple[TensorArgument, ...], tuple[TensorArgument, ...] | None]:
+    """The arguments of a launch; and the same with samples for contents, if a range among them is only a bound."""
+    storages = {storage_address(tensor.untyped_storage(), tensor.dtype): tensor for _, tensor in tensors}
+    facts = {address: _integer_facts(tensor) for address, tensor in storages.items()}
+    uses = Counter(draw for known in facts.values() for draw in known.draws)
+    for draw in uses:
+        draw.reached_a_kernel = True
+    for draw in recording.current().draws_read:
+        draw.launched_after_read = True
+
+    declared, sampled = {}, {}
+    for address, tensor in storages.items():
+        known, blank = facts[address], Storage(address, tensor.untyped_storage().nbytes())
+        # Two tensors made from one draw, or a draw that Python has acted on, cannot take their values freely.
+        free = all(uses[draw] == 1 and draw.read_at is None for draw in known.draws)
+        bounds = known.bounds if free or known.bounds is None else known.bounds.loosened()
+        declared[address] = sampled[address] = replace(blank, values=_value_range(bounds, tensor.element_size()))
+        if known.sample is not None and (known.exact or bounds is None or not bounds.attained):
+            contents = known.sample.view(torch.uint8).numpy().tobytes().ljust(blank.nbytes, b"\0")
+            sampled[address] = replace(blank, contents=contents)
+            if known.exact:
+                declared[address] = sampled[address]
+    return _arguments(tensors, declared), _arguments(tensors, sampled) if sampled != declared else None
+
+
+def _integer_facts(tensor: torch.Tensor) -> Facts:
+    return Facts() if tensor.is_floating_point() or tensor.is_complex() else shadows.facts_of(shadows.whole(tensor))
+
+
+def _value_range(bounds: Bounds | None, itemsize: int) -> ValueRange | None:
+    if bounds is None:
+        return None
+    ordered = bounds.ordered and not bounds.constant
+    return ValueRange(bounds.low, bounds.high, itemsize, bounds.step, bounds.attained or bounds.constant, ordered)
+
+
+def _arguments(tensors: Sequence[Named], storages: dict[int, Storage]) -> tuple[TensorArgument, ...]:
+    return tuple(
+        TensorArgument(
+            name=name,
+            storage=storages[storage_address(tensor.untyped_storage())],
+            address=address_of(tensor),
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            itemsize=tensor.element_size(),
+            shape=tuple(tensor.shape),
+            strides=tensor.stride(),
+        )
+        for name, tensor in tensors
+    )
+
+
+def apply_writes(tensors: Sequence[Named], writes: Iterable[Write]) -> None:
+    """Drop what was known about the storages that a kernel may have written."""
+    storages = {storage_address(tensor.untyped_storage()): shadows.whole(tensor) for _, tensor in tensors}
+    for write in writes:
+        elements, stored = storages[write.storage_address], write.values
+        after = None
+        if stored is not None and stored.itemsize == elements.element_size() and elements.dtype in shadows.INTEGERS:
+            after = hull(shadows.facts_of(elements).range(), Bounds(stored.low, stored.high, stored.step))
+        shadows.overwrite(elements, Facts(bounds=shadows.fitted(after, elements.dtype)))

@@ -1,0 +1,257 @@
+"""Makes meta tensors pass for CUDA tensors.
+
+The function mode swaps devices and answers questions about them. The dispatch mode below it sees each operator.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernellib.audit.capture import host_reads, memory, recording, shadows, torch_autocast, torch_library, torch_ops
+from kernellib.audit.capture.torch_ops import CPU, GPU
+
+CUDA = torch.device("cuda", 0)
+Tensor = torch.Tensor
+
+
+@contextmanager
+def disguised() -> Iterator[None]:
+    with torch._C._EnableTorchFunction(), _Devices(), _Operators():
+        yield
+
+
+def install() -> None:
+    """Put the disguise back where torch or Python would run the case's code without it."""
+    run_backward, start_thread = torch.autograd._engine_run_backward, threading.Thread.start
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        with _Devices():
+            return run_backward(*args, **kwargs)
+
+    def start(thread: threading.Thread) -> None:
+        vars(thread)["run"] = disguised()(thread.run)
+        start_thread(thread)
+
+    storage_pointer = torch.UntypedStorage.data_ptr
+    for owner, name, stand_in in (
+        (torch.autograd, "_engine_run_backward", backward),
+        (threading.Thread, "start", start),
+        (
+            torch.UntypedStorage,
+            "data_ptr",
+            lambda s: memory.storage_address(s) if s.device.type == "meta" else storage_pointer(s),
+        ),
+        (torch.testing, "assert_close", _skip_unless_exact(torch.testing.assert_close, None)),
+    ):
+        setattr(owner, name, stand_in)
+
+
+class _Operators(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first operator imports the compiler, which takes over a second.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if func.namespace in ("aten", "prims", "prim"):
+                return torch_ops.run_operator(func, args, kwargs or {})
+            return torch_library.run_custom_operator(func, args, kwargs or {}, disguised)
+
+
+class _Devices(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        name = (
+            func.__self__.__name__
+            if func.__name__ == "__get__" and hasattr(func.__self__, "__name__")
+            else func.__name__
+        )
+        if name == "_parse_to":
+            return func(*args, **kwargs)
+        if kwargs.get("device") is None and func in torch.utils._device._device_constructors():
+            default = torch.utils._device.CURRENT_DEVICE
+            kwargs |= {} if default is None else {"device": default}
+        if kwargs.get("device") is not None and func is not torch.device:
+            kwargs["device"] = _stand_in(kwargs["device"])
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        if name in _CONSTRUCTORS and func in (getattr(torch, name, None), Tensor.new_tensor):
+            return _from_data(func, args, kwargs)
+        if name in ("allclose", "equal"):
+            return _skip_unless_exact(func, True)(*args, **kwargs)
+        if args and isinstance(args[0], Tensor) and args[0].layout == torch.strided:
+            if name in _METHODS and not isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+                return _METHODS[name](func, *args, **kwargs)
+            if name in _ANSWERS and args[0].is_meta:
+                return _ANSWERS[name](args[0])
+        if torch.is_autocast_enabled("cuda"):
+            return torch_autocast.call(func, name, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _stand_in(device: Any) -> torch.device:
+    device = CUDA if isinstance(device, int) else torch.device(device)
+    return GPU if device.type in ("cuda", "meta") else device
+
+
+def _place(tensor: Tensor) -> torch.device:
+    return GPU if shadows.on_device(tensor) else CPU
+
+
+def _move(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    options.pop("non_blocking", None)
+    if options.get("memory_format") is None:
+        options.pop("memory_format", None)
+    if device is None or device == _place(tensor):
+        return tensor.to(dtype or tensor.dtype, **options)
+    return tensor.to(device, dtype or tensor.dtype, **options | {"copy": True})
+
+
+def _to(func: Any, tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
+    other = args[0] if args else kwargs.get("tensor", kwargs.get("other"))
+    if isinstance(other, Tensor):
+        return _move(tensor, _place(other), other.dtype, copy=copy)
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*args[:3], **kwargs)
+    return _move(
+        tensor, device and _stand_in(device), dtype, memory_format=memory_format, copy=copy or args[3:] == (True,)
+    )
+
+
+def _type(func: Any, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if dtype is None:
+        name = torch.empty(0, dtype=tensor.dtype, device=CPU).type()
+        return name.replace("torch.", "torch.cuda.") if shadows.on_device(tensor) else name
+    if isinstance(dtype, torch.dtype):
+        return tensor.to(dtype)
+    name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    return _move(tensor, GPU if ".cuda." in name else CPU, getattr(torch, name.rpartition(".")[2]).dtype)
+
+
+def _from_data(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """torch drops the data when it builds a meta tensor from a list, so build on the CPU and then move."""
+    if func is Tensor.new_tensor:
+        kwargs = {"device": _place(args[0]), "dtype": args[0].dtype} | kwargs
+        func, args = torch.tensor, args[1:]
+    data, *rest = args or (kwargs.pop("data", kwargs.pop("obj", None)),)
+    device, requires_grad = kwargs.pop("device", None), kwargs.pop("requires_grad", False)
+    if isinstance(data, Tensor):
+        copies = func is torch.tensor
+        tensor = _move(data.detach() if copies else data, device, rest[0] if rest else kwargs.get("dtype"), copy=copies)
+    else:
+        data = tree_map_only(Tensor, _read, data) if isinstance(data, list | tuple) else data
+        tensor = _move(func(data, *rest, **kwargs, device=CPU), device)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _read(tensor: Tensor) -> Tensor:
+    with memory.undisguised():
+        return host_reads.read(tensor)
+
+
+def _to_python(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    with memory.undisguised():
+        return func(host_reads.read(tensor), *args, **kwargs)
+
+
+def _to_numpy(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """numpy shares a CPU tensor's memory and may write it unseen, so that no range holds afterwards."""
+    with memory.undisguised():
+        shadow = shadows.shadow_of(tensor)
+        if tensor.is_meta or not shadow.has_sample:
+            return func(host_reads.read(tensor), *args, **kwargs)
+        host_reads.read(tensor)
+        shadow.bounds = None
+        return func(tensor, *args, **kwargs)
+
+
+def _show(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> str:
+    with memory.undisguised():
+        sample = shadows.facts_of(tensor).sample
+        if sample is not None:
+            return func(sample, *args, **kwargs)
+        if tensor.dim() == 0 and args and args[0]:
+            return format(torch.zeros((), dtype=tensor.dtype).item(), args[0])
+        return f"tensor(<not computed>, size={tuple(tensor.shape)}, dtype={tensor.dtype})"
+
+
+def _index(func: Any, tensor: Tensor, index: Any, *value: Any) -> Any:
+    """Build the tensors for lists and numbers here: torch would build them on the meta device, without their data."""
+    if not tensor.is_meta:
+        return func(tensor, index, *value)
+
+    def build(part: Any) -> Any:
+        is_list = isinstance(part, list | range) and len(part) and all(isinstance(item, int) for item in part)
+        return torch.tensor(part, device=CPU) if is_list else part
+
+    index = tuple(map(build, index)) if isinstance(index, tuple) else build(index)
+    value = tuple(torch.tensor(v, dtype=tensor.dtype, device=CPU) if isinstance(v, int | float) else v for v in value)
+    return func(tensor, index, *value)
+
+
+def _set_data(func: Any, tensor: Tensor, *args: Any) -> Any:
+    """torch refuses `parameter.data = parameter.data.cuda()` between a CPU and a meta tensor."""
+    if func.__self__.__name__ == "data" and tensor.is_meta != args[0].is_meta:
+        replacement = args[0].detach().as_subclass(type(tensor)).requires_grad_(tensor.requires_grad)
+        vars(replacement).update(vars(tensor))
+        return torch.utils.swap_tensors(tensor, replacement)
+    return func(tensor, *args)
+
+
+def _hand_over(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if shadows.on_device(tensor):
+        recording.current().stop("A tensor is handed to another GPU library, whose launches the auditor cannot see.")
+    return func(tensor, *args, **kwargs)
+
+
+def _skip_unless_exact(compare: Callable[..., Any], passed: Any) -> Callable[..., Any]:
+    @functools.wraps(compare)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        with memory.undisguised():
+            facts = [shadows.facts_of(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+            if all(known.sample is not None for known in facts):
+                args, kwargs = tree_map_only(Tensor, host_reads.read, (args, kwargs))
+                return compare(*args, **kwargs)
+        recording.current().note(host_reads.VALUES_NOT_CHECKED)
+        return passed
+
+    return stand_in
+
+
+_CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_METHODS: dict[str, Callable[..., Any]] = {
+    "to": _to,
+    "cuda": lambda func, tensor, *args, **kwargs: _move(tensor, GPU, memory_format=kwargs.get("memory_format")),
+    "cpu": lambda func, tensor, **kwargs: _move(tensor, CPU, **kwargs),
+    "type": _type,
+    "type_as": lambda func, tensor, other: _move(tensor, _place(other), other.dtype),
+    "pin_memory": lambda func, tensor, *args, **kwargs: tensor.clone(),
+    "record_stream": lambda func, tensor, stream: None,
+    "tolist": _to_python,
+    "numpy": _to_numpy,
+    "__array__": _to_numpy,
+    "__repr__": _show,
+    "__format__": _show,
+    "__getitem__": _index,
+    "__setitem__": _index,
+    "__set__": _set_data,
+    "__dlpack__": _hand_over,
+    "__dlpack_device__": _hand_over,
+    "__cuda_array_interface__": _hand_over,
+}
+_ANSWERS: dict[str, Callable[[Tensor], Any]] = {
+    "device": lambda tensor: CUDA if shadows.on_device(tensor) else CPU,
+    "is_cuda": shadows.on_device,
+    "is_cpu": lambda tensor: not shadows.on_device(tensor),
+    "is_meta": lambda tensor: False,
+    "get_device": lambda tensor: 0 if shadows.on_device(tensor) else -1,
+    "data_ptr": memory.address_of,
+}

@@ -1,0 +1,247 @@
+"""Runs each torch operator on meta tensors for its shapes, and on the shadows for what is known of its values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernellib.audit.capture import host_reads, recording, shadows
+from kernellib.audit.capture.bounds import RULES, Bounds, Operand
+from kernellib.audit.capture.recording import Draw
+from kernellib.audit.capture.shadows import Facts
+
+# What "cuda" is turned into. The index tells it from the plain "meta" that torch copies from a tensor.
+GPU = torch.device("meta", 0)
+CPU = torch.device("cpu")
+
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# These take only the shape from their first argument.
+_OVERWRITES = {"copy", "fill", "zero", "random", "normal", "uniform", "exponential"}
+_UNDECLARED_VIEWS = {"_unsafe_view", "lift_fresh", "set", "_reshape_alias"}
+_DRAWS_UNIFORMLY = {"randint", "randint_like", "random"}
+_CHOOSES = {"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"}
+_MATRIX_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"}
+# Above this many elements in an operand, a half-precision product on the CPU takes tens of milliseconds.
+_MOST_MULTIPLIED = 2**14
+
+
+def run_operator(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = op._schema.name.partition("::")[2]
+    name = name if name.endswith("__") else name.removesuffix("_")
+    inputs = _tensors((args, kwargs))
+    if name == "_local_scalar_dense":
+        return host_reads.read(args[0]).item()
+    if name == "resize":
+        return _resize(op, args, kwargs)
+    if op.is_view or torch.Tag.inplace_view in op.tags or name in _UNDECLARED_VIEWS:
+        return op(*args, **kwargs)
+    if name in ("_pin_memory", "record_stream", "_assert_async"):
+        return args[0].clone() if name == "_pin_memory" else None
+    if name in ("index", "index_put"):
+        args = _without_masks(name, args)
+        inputs = _tensors((args, kwargs))
+    if any(tensor.layout != torch.strided for tensor in inputs):
+        return op(*args, **kwargs)
+    return _Call(op, name, args, {key: value for key, value in kwargs.items() if key != "pin_memory"}).run()
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor if tensor.is_meta else torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=GPU)
+    )
+
+
+def _resize(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    nbytes = args[0].untyped_storage().nbytes()
+    result = op(*args, **kwargs)
+    if result.untyped_storage().nbytes() != nbytes:
+        shadows.shadow_of(result).forget()
+    return result
+
+
+def _without_masks(name: str, args: Sequence[Any]) -> Sequence[Any]:
+    """Turn `x[mask]` into `x[positions]`, which needs the values of the mask alone."""
+    if name == "index_put" and args[2].numel() == 1:
+        return args
+    indices: list[torch.Tensor | None] = []
+    for index in args[1]:
+        is_mask = index is not None and index.dtype == torch.bool
+        indices += run_operator(torch.ops.aten.nonzero.default, [index], {}).unbind(1) if is_mask else [index]
+    return (args[0], indices, *args[2:])
+
+
+class _Call:
+    """One call of an operator that makes or changes values."""
+
+    def __init__(self, op: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op, self.name, self.args, self.kwargs = op, name, args, kwargs
+        given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+        changed = [
+            argument for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write
+        ]
+        self.targets = _tensors([given.get(argument.name) for argument in changed])
+        self.outs = {argument.name for argument in changed if argument.kwarg_only}
+        self.inputs = _tensors((args, kwargs))
+        shape_only = name.endswith("_like") or name.startswith("new_") or (name in _OVERWRITES and bool(self.targets))
+        read = _tensors((args[shape_only:], {key: value for key, value in kwargs.items() if key not in self.outs}))
+        self.facts = {id(tensor): shadows.facts_of(tensor) for tensor in read}
+        self.random = torch.Tag.nondeterministic_seeded in op.tags
+        self.exact = not self.random and all(facts.exact for facts in self.facts.values())
+        self.draws = frozenset[Draw]().union(*(facts.draws for facts in self.facts.values()))
+        self.has_samples = all(facts.sample is not None for facts in self.facts.values())
+
+    def run(self) -> Any:
+        device = self.kwargs.get("device")
+        inherited = device != CPU and any(map(shadows.on_device, self.inputs))
+        to_device = inherited or device == GPU or (device is not None and device.type == "meta" and not self.inputs)
+        # Bounds come first: an operator that works in place changes the samples that they are measured on.
+        bounds = self._bounds() if not (self.exact and self._stays_on_cpu(to_device)) else []
+        if self._stays_on_cpu(to_device):
+            result = self.op(*self.args, **self.kwargs)
+            samples = _tensors(self.targets or result) if self.has_samples else []
+        else:
+            result, samples = self._run_on_meta(to_device)
+        outputs = self.targets or _tensors(result)
+        if self.name in _CHOOSES and not self.exact and any(bound and bound.attained for bound in bounds):
+            self.draws |= {Draw()}
+        for place, output in enumerate(outputs):
+            sample = samples[place] if place < len(samples) and self.name not in _UNINITIALISED else None
+            shadows.overwrite(output, self._facts(output, sample, bounds[place] if place < len(bounds) else None))
+        return result
+
+    def _stays_on_cpu(self, to_device: bool) -> bool:
+        if to_device or any(tensor.is_meta for tensor in self.inputs):
+            return False
+        may_grow = not self.inputs or self.name == "repeat" or self.name.startswith("new_")
+        if self.targets or not (may_grow or any(t.numel() > t.untyped_storage().nbytes() for t in self.inputs)):
+            return True
+        return all(tensor.numel() <= shadows.MOST_INTEGERS for tensor in _tensors(self._shapes()))
+
+    def _shapes(self) -> Any:
+        # torch lets a CPU tensor without dimensions stand for a number, and picks the result's type accordingly.
+        args, kwargs = tree_map_only(torch.Tensor, _as_meta, (self.args, self.kwargs))
+        takes_device = any(argument.name == "device" for argument in self.op._schema.arguments)
+        return self.op(*args, **(kwargs | {"device": GPU} if takes_device else kwargs))
+
+    def _run_on_meta(self, to_device: bool) -> tuple[Any, list[torch.Tensor]]:
+        sampled = None
+        if self._shape_depends_on_values():
+            result, sampled = self._run_for_its_shape()
+        else:
+            try:
+                result = self._shapes()
+            except NotImplementedError:
+                result, sampled = self._run_for_its_shape()
+        outputs = self.targets or _tensors(result)
+        if not self.targets:
+            for output in outputs:
+                shadows.shadow_of(output).on_device = to_device
+        if sampled is None and self.name not in _UNINITIALISED and all(map(shadows.is_small, outputs)):
+            sampled = self._run_on_samples()
+        samples = sampled or []
+        if self.targets:
+            for target, sample in zip(self.targets, samples, strict=False):
+                if not target.is_meta:
+                    target.detach().copy_(sample)
+            originals = iter(self.targets)
+            return tree_map_only(torch.Tensor, lambda tensor: next(originals, tensor), result), samples
+        if to_device or not all(map(shadows.is_small, outputs)):
+            return result, samples
+        values = iter(samples)
+        result = tree_map_only(torch.Tensor, lambda tensor: _on_cpu(tensor, next(values, None)), result)
+        return result, _tensors(result) if samples else []
+
+    def _shape_depends_on_values(self) -> bool:
+        if self.name == "index" or self.kwargs.get("output_size") is not None:
+            return False
+        return torch.Tag.dynamic_output_shape in self.op.tags
+
+    def _run_for_its_shape(self) -> tuple[Any, list[torch.Tensor]]:
+        if self.name == "bincount" and len(self.args) == 3 and self.args[1] is None:
+            bounds = self.facts[id(self.args[0])].range()
+            if bounds is not None and bounds.high < self.args[2]:
+                return torch.empty(self.args[2], dtype=torch.int64, device=GPU), self._run_on_samples()
+        samples = self._run_on_samples()
+        if not samples:
+            recording.current().stop(f"The shape that {self.op} returns depends on values that only a real run gives.")
+        if self._shape_depends_on_values():
+            host_reads.pin(self.draws)
+        shapes = tuple(map(_as_meta, samples))
+        return shapes if len(self.op._schema.returns) > 1 else shapes[0], samples
+
+    def _run_on_samples(self) -> list[torch.Tensor]:
+        if self.name in _MATRIX_PRODUCTS and any(tensor.numel() > _MOST_MULTIPLIED for tensor in self.inputs):
+            return []
+        if not self.has_samples and not self._may_invent_scores():
+            return []
+        samples = {id(tensor): self._sample(tensor) for tensor in self.inputs}
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: samples[id(tensor)], (self.args, self.kwargs))
+        if "device" in kwargs:
+            kwargs["device"] = CPU
+        try:
+            result = self.op(*args, **kwargs)
+        except (RuntimeError, IndexError):
+            # The CPU lacks some operators for some types. The result is then unknown, which is always safe.
+            return []
+        return [samples[id(target)] for target in self.targets] or _tensors(result)
+
+    def _may_invent_scores(self) -> bool:
+        """An index that is chosen by comparing unknown floats may be any candidate, so any floats give a sample."""
+        scores = self.args[0] if self.name in _CHOOSES and len(self.inputs) == 1 else None
+        return scores is not None and scores.is_floating_point() and scores.numel() <= shadows.MOST_INTEGERS
+
+    def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
+        facts = self.facts.get(id(tensor))
+        if facts is None:
+            shape = () if self.name.startswith("new_") else tensor.shape
+            return torch.empty(shape, dtype=tensor.dtype)
+        if facts.sample is None:
+            return torch.rand(tensor.shape).to(tensor.dtype)
+        return facts.sample.clone() if any(tensor is target for target in self.targets) else facts.sample
+
+    def _bounds(self) -> list[Bounds | None]:
+        rule: Callable[..., Any] | None = RULES.get(self.name)
+        if rule is None:
+            return []
+        options = {key: value for key, value in self.kwargs.items() if key not in self.outs}
+        args, kwargs = tree_map_only(torch.Tensor, self._operand, (self.args, options))
+        bounds = rule(*args, **kwargs)
+        return list(bounds) if isinstance(bounds, tuple) else [bounds]
+
+    def _operand(self, tensor: torch.Tensor) -> Operand:
+        facts = self.facts.get(id(tensor), Facts())
+        return Operand(facts.range(), tuple(tensor.shape), tensor.is_floating_point() and not facts.exact)
+
+    def _facts(self, output: torch.Tensor, sample: torch.Tensor | None, bounds: Bounds | None) -> Facts:
+        if sample is not None and output.is_floating_point() and not self.has_samples:
+            sample = None
+        if sample is not None and (sample.shape != output.shape or sample.dtype != output.dtype):
+            sample = None
+        bounds = shadows.fitted(bounds, output.dtype)
+        varying = [tensor for tensor in self.inputs if (facts := self.facts.get(id(tensor))) and _varies(facts)]
+        if bounds is not None and self.name not in _CHOOSES and any(t.numel() != output.numel() for t in varying):
+            bounds = bounds.loosened()
+        draws = self.draws
+        if self.random and output.dtype in shadows.INTEGERS:
+            draws |= {Draw()}
+            if self.name in _DRAWS_UNIFORMLY and bounds is not None and sample is not None and sample.numel():
+                # Python may size a buffer by the largest value, and a witness is most often at one end.
+                sample[(0,) * sample.dim()], sample[(-1,) * sample.dim()] = bounds.low, bounds.high
+        facts = Facts(sample, self.exact and sample is not None, bounds, draws)
+        return replace(facts, draws=frozenset()) if bounds is not None and bounds.constant else facts
+
+
+def _varies(facts: Facts) -> bool:
+    return facts.bounds is not None and not facts.bounds.constant
+
+
+def _on_cpu(shape: torch.Tensor, sample: torch.Tensor | None) -> torch.Tensor:
+    tensor = torch.empty_strided(shape.shape, shape.stride(), dtype=shape.dtype)
+    return tensor.zero_() if sample is None else tensor.copy_(sample)

@@ -1,0 +1,89 @@
+"""Turns the arguments of a Triton launch into the bytes of its PTX parameters, as Triton's C launcher does."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from triton.backends.nvidia import driver as nvidia
+
+from kernellib.audit.capture import memory, recording, shadows
+
+_FLOATS = {
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp32": torch.float32,
+    "f32": torch.float32,
+    "fp64": torch.float64,
+}
+_PARAMETER = re.compile(r"\.param\s[^,]*?\.[a-z](\d+)\b[^,\[]*(?:\[(\d+)\])?")
+
+
+class Arguments:
+    def __init__(self, source: Any, metadata: Any, values: Sequence[Any], n_blocks: int) -> None:
+        self.names: list[str] = []
+        self.tensors: list[memory.Named] = []
+        self.integers: list[tuple[str, int]] = []
+        self.variant = ""
+        self._bits: list[int] = []
+        self._descriptors = iter(getattr(metadata, "tensordesc_meta", None) or ())
+        if len(values) != len(source.signature):
+            raise TypeError(f"{metadata.name} takes {len(source.signature)} arguments, but got {len(values)}")
+        for (name, kind), value in zip(source.signature.items(), values, strict=True):
+            self._add(str(name), kind, value)
+        for name in ("global_scratch", "profile_scratch"):
+            nbytes = getattr(metadata, f"{name}_size") * max(n_blocks, 0)
+            self._add(name, "*i8", torch.empty(nbytes, dtype=torch.int8, device="meta") if nbytes else None)
+
+    def pack(self, ptx: str) -> tuple[bytes, ...]:
+        header = ptx.partition(".entry")[2].partition("(")[2].partition(")")[0]
+        widths = [max(int(bits) // 8, 1) * int(count or 1) for bits, count in _PARAMETER.findall(header)]
+        if len(widths) != len(self._bits):
+            recording.current().stop("This release of Triton passes arguments in a way that the auditor does not know.")
+        pairs = zip(self._bits, widths, strict=True)
+        return tuple((bits % 256**width).to_bytes(width, "little") for bits, width in pairs)
+
+    def _add(self, name: str, kind: Any, value: Any) -> None:
+        if isinstance(kind, tuple):
+            for place, (part_kind, part) in enumerate(zip(kind, value, strict=True)):
+                self._add(f"{name}[{place}]", part_kind, part)
+            return
+        self.variant += f" {value!r}" if kind == "constexpr" else f" {kind}"
+        if kind == "constexpr":
+            return
+        if kind.startswith("tensordesc"):
+            self._add_descriptor(name, value)
+            return
+        self.names.append(name)
+        if kind.startswith("*") and not isinstance(value, int):
+            self._bits.append(self._pointer(name, value))
+        elif kind in _FLOATS:
+            stored = torch.tensor([value], dtype=_FLOATS[kind]).view(torch.uint8)
+            self._bits.append(int.from_bytes(bytes(stored.tolist()), "little"))
+        else:
+            self._bits.append(int(value))
+            self.integers.append((name, int(value)))
+
+    def _pointer(self, name: str, value: Any) -> int:
+        if value is None:
+            return 0
+        # `triton.reinterpret` wraps a tensor.
+        tensor = value if isinstance(value, torch.Tensor) else getattr(value, "base", None)
+        if not isinstance(tensor, torch.Tensor):
+            recording.current().stop(f"The argument {name} is no torch tensor, so its extent is unknown.")
+        if not shadows.on_device(tensor) and tensor.numel():
+            raise ValueError(f"Pointer argument {name} cannot be accessed from Triton: it is a CPU tensor")
+        self.tensors.append((name, tensor))
+        return memory.address_of(tensor)
+
+    def _add_descriptor(self, name: str, descriptor: Any) -> None:
+        rank = len(descriptor.shape)
+        if next(self._descriptors, None) is None:
+            # Without TMA, Triton passes a pointer and plain numbers. Which numbers depends on the release.
+            n_extra = nvidia.make_tensordesc_arg.__code__.co_argcount - 1
+            base, *numbers = nvidia.make_tensordesc_arg(descriptor, *[None] * n_extra)
+        else:
+            base, numbers = descriptor.base, [*descriptor.shape, *descriptor.strides]
+        self._add(name, "*", base)
+        for place, number in enumerate(numbers):
+            self._add(f"{name}.{'shape' if place < rank else 'layout'}[{place}]", "i64", number)

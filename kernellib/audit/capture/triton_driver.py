@@ -1,0 +1,102 @@
+"""A Triton driver that records launches. Triton's own code still specialises and compiles each kernel."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+
+from kernellib.audit.capture import memory, recording, triton_autotune
+from kernellib.audit.capture.frames import launch_line
+from kernellib.audit.capture.recording import Captured
+from kernellib.audit.capture.triton_arguments import Arguments
+from kernellib.audit.devices import Device
+from kernellib.audit.records import Launch
+
+_MOST_THREADS = 1024
+
+
+def install(device: Device) -> None:
+    # Nothing needs machine code. With the PTX in its place, the PTX comes back to the launcher as the "function".
+    CUDABackend.make_cubin = lambda backend, ptx, *options: ptx.encode()
+    triton.runtime.driver.set_active(_Driver(device))
+
+
+class _Driver:
+    def __init__(self, device: Device) -> None:
+        properties = {
+            "max_shared_mem": device.shared_memory_bytes,
+            "max_num_regs": 65_536,
+            "multiprocessor_count": device.n_multiprocessors,
+            "warpSize": 32,
+        }
+        self.capability = device.capability
+        self.launcher_cls = _Launcher
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda index: properties,
+            load_binary=lambda name, ptx, shared, index: (name, ptx.decode(), 32, 0, _MOST_THREADS),
+            unload_module=lambda module: None,
+        )
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", 10 * self.capability[0] + self.capability[1], 32)
+
+    def get_device_capability(self, index: int = 0) -> tuple[int, int]:
+        return self.capability
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def set_current_device(self, index: int) -> None:
+        """There is one card."""
+
+    def get_current_stream(self, index: int = 0) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cuda", 0)
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
+
+    def get_benchmarker(self) -> Any:
+        return triton.testing.do_bench
+
+    def get_empty_cache_for_benchmark(self) -> None:
+        """Nothing is timed."""
+
+    def clear_cache(self, cache: None) -> None:
+        """Nothing is timed."""
+
+
+class _Launcher:
+    def __init__(self, source: Any, metadata: Any) -> None:
+        self.source, self.metadata = source, metadata
+
+    def __call__(self, x: int, y: int, z: int, stream: int, ptx: str, *rest: Any) -> None:
+        # Before the kernel's arguments come two kinds of metadata and two hooks.
+        values, metadata, trial = rest[4:], self.metadata, triton_autotune.trial()
+        if trial.compile_only:
+            return
+        grid = (x.__index__() * metadata.num_ctas, y.__index__(), z.__index__())
+        with memory.undisguised():
+            arguments = Arguments(self.source, metadata, values, math.prod(grid))
+            tensors = arguments.tensors + memory.pointed_at(arguments.integers, arguments.tensors)
+            declared, sampled = memory.describe(tensors)
+            parameters = arguments.pack(ptx)
+
+            def launch(described: Any) -> Launch:
+                block, cluster = (32 * metadata.num_warps, 1, 1), (metadata.num_ctas, 1, 1)
+                names = tuple(arguments.names)
+                return Launch(metadata.name, ptx, grid, block, parameters, names, described, launch_line(), cluster)
+
+            variant = f"{metadata.name} {metadata.num_warps} {arguments.variant}"
+            captured = Captured(launch(declared), sampled and launch(sampled), variant, trial.config)
+            writes = recording.current().on_launch(captured)
+            if trial.deferred_writes is None:
+                memory.apply_writes(tensors, writes)
+            else:
+                trial.deferred_writes.append((tensors, writes))

@@ -1,0 +1,23 @@
+"""The cards that a case can be told it is running on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    capability: tuple[int, int]
+    n_multiprocessors: int
+    # The most that one block may ask for.
+    shared_memory_bytes: int
+    memory_gib: int
+
+
+DEVICES = {
+    "sm_80": Device("NVIDIA A100", (8, 0), 108, 166_912, 80),
+    "sm_86": Device("NVIDIA A10", (8, 6), 72, 101_376, 24),
+    "sm_89": Device("NVIDIA L40S", (8, 9), 142, 101_376, 48),
+    "sm_90": Device("NVIDIA H200", (9, 0), 132, 232_448, 140),
+    "sm_100": Device("NVIDIA B200", (10, 0), 148, 232_448, 180),
+    "sm_120": Device("NVIDIA GeForce RTX 5090", (12, 0), 170, 101_376, 32),
+}
