@@ -1,0 +1,51 @@
+"""Source code, diffs and tables for a notebook, always taken from the real thing."""
+
+import difflib
+import inspect
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
+
+from kernellib.viz.explorer import Fragment, render
+
+
+def source(definition: Any, start: str = "", stop: str = "") -> Fragment:
+    """The source of a function, kernel or class, from the first line with `start` to the next one with `stop`."""
+    # A Triton kernel keeps its Python function in `fn`.
+    lines, first_number = inspect.getsourcelines(getattr(definition, "fn", definition))
+    first = _find(start, lines, 0)
+    last = _find(stop, lines, first) if stop else len(lines) - 1
+    return _code(textwrap.dedent("".join(lines[first : last + 1])), "python", first_number + first)
+
+
+def diff(before: str, after: str) -> Fragment:
+    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=2)
+    return _code("\n".join(list(lines)[3:]), "diff")
+
+
+def table(rows: Sequence[Mapping[str, object]], caption: str = "") -> Fragment:
+    """The keys of the first row are the headings."""
+    return render("table.html", "\n".join(map(str, rows)), rows=rows, caption=caption)
+
+
+def _find(text: str, lines: Sequence[str], start: int) -> int:
+    for number in range(start, len(lines)):
+        if text in lines[number]:
+            return number
+    raise ValueError(f"the source has no line with {text!r}")
+
+
+def _code(text: str, language: str, first_number: int | None = None) -> Fragment:
+    formatter = HtmlFormatter(
+        noclasses=True,
+        linenos="inline" if first_number else False,
+        linenostart=first_number or 1,
+        cssclass="kl-source",
+        cssstyles="color: #1f2933; overflow-x: auto; padding: 8px 10px; border-radius: 6px",
+        prestyles="margin: 0; color: inherit; background: none; white-space: pre; font-size: 12px",
+    )
+    return Fragment(highlight(text, get_lexer_by_name(language), formatter), text)
