@@ -1,12 +1,14 @@
 """Compile a CuTe DSL kernel from the layouts of its tensors, once for all the calls that share them."""
 
-from collections.abc import Hashable
-from functools import cache
+from collections.abc import Hashable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 import torch
+import tvm_ffi
+from cutlass._mlir.dialects import llvm
 from torch import Tensor
 
 from kernellib.ops._launch.operation import VECTOR_BYTES, Plan
@@ -34,9 +36,12 @@ def layout(tensor: Tensor | None, free_sizes: int, *, vectors: bool = False) -> 
     if tensor is None:
         return None
     shape = (None,) * free_sizes + tuple(tensor.shape[free_sizes:])
+    return Layout(tensor.dtype, shape, tensor.stride(-1) == 1, vectors and rows_aligned(tensor))
+
+
+def rows_aligned(tensor: Tensor) -> bool:
     row_starts = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:-1])]
-    packed = tensor.stride(-1) == 1
-    return Layout(tensor.dtype, shape, packed, vectors and packed and all(n % VECTOR_BYTES == 0 for n in row_starts))
+    return tensor.stride(-1) == 1 and all(start % VECTOR_BYTES == 0 for start in row_starts)
 
 
 def architecture(device: torch.device) -> int:
@@ -51,7 +56,7 @@ def compile_kernel(
     kernel: Hashable, layouts: tuple[Layout | None, ...], scalars: tuple[type, ...], stride_bits: int = 64
 ) -> Plan:
     """`kernel` holds compile-time choices; its `__call__` takes the tensors, the scalars and torch's stream."""
-    return cute.compile(
+    compiled = cute.compile(
         kernel,
         *(each and _fake_tensor(each, stride_bits) for each in layouts),
         *(scalar(0) for scalar in scalars),
@@ -59,6 +64,8 @@ def compile_kernel(
         # No --gpu-arch: with any but the one that it detects, CuTe DSL 4.5.3 returns a function that segfaults.
         options="--enable-tvm-ffi",
     )
+    # The native function, which also selects the tensors' device. Its Python wrapper inspects every argument.
+    return partial(tvm_ffi.Function.__call__, compiled)
 
 
 def _fake_tensor(described: Layout, stride_bits: int) -> Any:
@@ -71,3 +78,20 @@ def _fake_tensor(described: Layout, stride_bits: int) -> Any:
     return cute.runtime.make_fake_tensor(
         CUTE_TYPES[described.dtype], tuple(shape), tuple(strides), assumed_align=alignment
     )
+
+
+def inline_ptx(text: str, results: Sequence[Any], *operands: Any) -> list[Any]:
+    """One PTX statement on Int32 and Float32 registers. `$0`, `$1`, ... name the results and then the operands."""
+    letters = {cutlass.Int32: "r", cutlass.Float32: "f"}
+    constraints = [f"={letters[kind]}" for kind in results] + [letters[type(operand)] for operand in operands]
+    types = [kind.mlir_type for kind in results]
+    packed = llvm.inline_asm(
+        llvm.StructType.get_literal(types) if len(types) > 1 else types[0],
+        [operand.ir_value() for operand in operands],
+        text,
+        ",".join(constraints),
+        has_side_effects=True,  # Keeps a warp-wide instruction out of divergent branches.
+    )
+    if len(types) == 1:
+        return [results[0](packed)]
+    return [kind(llvm.extractvalue(kind.mlir_type, packed, [position])) for position, kind in enumerate(results)]

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_compiling
 
 from kernellib.ops._modes import Backend, checks_contents, chosen_backend
@@ -15,8 +16,9 @@ Options = TypeVar("Options", bound=tuple[Any, ...])
 Plan = Callable[..., object]
 
 VECTOR_BYTES = 16
-# A plan is a few hundred bytes. A server sees one for each batch size; past this many, they are made afresh.
-MAX_PLANS = 8192
+# A server has a key for each batch size. A plan that was dropped is made again, without compiling.
+MAX_KEYS = 4096
+MAX_PLANS_PER_KEY = 16
 SCHEMA_TYPES = {Tensor: "Tensor{}", Tensor | None: "Tensor{}?", float: "float", bool: "bool", int: "int", str: "str"}
 
 
@@ -38,7 +40,7 @@ class Operation(Generic[Tensors, Options]):
     ) -> None:
         self._tensors, self._options = tensors, options
         self._make_plan, self._check_contents = plan, check_contents
-        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._plans: dict[tuple[object, ...], list[tuple[TensorGuards, Plan]]] = {}
         tensor_fields = get_type_hints(tensors)
         schema = ", ".join(
             f"{SCHEMA_TYPES[kind].format(f'(a{position}!)' if field in writes else '')} {field}"
@@ -60,23 +62,33 @@ class Operation(Generic[Tensors, Options]):
 
     def _run(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
         try:
-            layouts = [
-                None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES)
-                for t in tensors
-            ]
+            alignments = [None if tensor is None else tensor.data_ptr() % VECTOR_BYTES for tensor in tensors]
+            key = (chosen_backend.get(), options, tensors[0].shape, *alignments)
         except AttributeError:
             # Something is not a tensor, and the family's checks know its name.
             self._make_plan(self._tensors(*tensors), self._options(*options))
             raise
-        key = (chosen_backend.get(), options, *layouts)
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= MAX_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = self._make_plan(self._tensors(*tensors), self._options(*options))
+        present = [tensor for tensor in tensors if tensor is not None]
+        for layouts, plan in self._plans.get(key, ()):  # noqa: B007 (the plan is used below)
+            if layouts.check(*present):
+                break
+        else:
+            plan = self._make_plan(self._tensors(*tensors), self._options(*options))
+            self._remember(key, present, plan)
         if checks_contents.get():
             self._check_contents(self._tensors(*tensors), self._options(*options))
         plan(*tensors)
+
+    def _remember(self, key: tuple[object, ...], present: list[Tensor], plan: Plan) -> None:
+        # torch.compile's guard compares shapes, strides, dtypes and devices in C++, five times faster than Python.
+        layouts = TensorGuards(
+            *present,
+            dynamic_dims_sizes=[list(tensor.shape) for tensor in present],
+            dynamic_dims_strides=[list(tensor.stride()) for tensor in present],
+        )
+        if len(self._plans) >= MAX_KEYS:
+            self._plans.clear()
+        self._plans[key] = [(layouts, plan), *self._plans.get(key, ())][:MAX_PLANS_PER_KEY]
 
 
 def choose_backend(device: torch.device, fastest: Backend) -> Backend:

@@ -1,4 +1,4 @@
-"""The gated delta rule in CuTe DSL.
+"""The gated delta rule in CuTe DSL, token by token.
 
 A block keeps some rows of one head's state in registers for all the tokens, so the state is read once and written
 once, 16 bytes a thread. While those reads are in flight, each warp prepares one token (norms and gates) in shared
@@ -15,11 +15,17 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, const_expr, range_constexpr
 
 from kernellib.ops._launch.operation import VECTOR_BYTES
-from kernellib.ops.gdn._arguments import NORM_EPSILON, SOFTPLUS_LINEAR_FROM
+from kernellib.ops.gdn._cute_common import (
+    HEAD_SIZE,
+    NAN,
+    WARP,
+    find_slots,
+    gates,
+    inverse_norm,
+    skipped_output,
+    wait_for_previous_kernel,
+)
 
-HEAD_SIZE = 128
-WARP = 32
-NAN = float("nan")
 # A prepared token in shared memory: k, q, v, then alpha, beta and k.q.
 K_AT, Q_AT, V_AT, ALPHA_AT, BETA_AT, KQ_AT, TOKEN_FLOATS = 0, 128, 256, 384, 385, 386, 388
 
@@ -29,8 +35,6 @@ class Tile:
     warps: int
     row_lanes: int  # Threads that share a row.
     thread_rows: int
-    pdl: bool = True
-    hint: int = 0
 
     @property
     def rows(self) -> int:
@@ -45,6 +49,10 @@ class GdnDecode:
     index_bits: int
     # Programmatic dependent launch: blocks are placed while the previous kernel drains, and then wait for it.
     early_launch: bool
+
+    @property
+    def rows(self) -> int:
+        return self.tile.rows
 
     @cute.jit
     def __call__(
@@ -103,45 +111,19 @@ class GdnDecode:
             cute.make_layout((tile.warps, TOKEN_FLOATS), stride=(TOKEN_FLOATS, 1)),
         )
         if const_expr(self.early_launch):
-            if const_expr(tile.hint & 4):
-                cute.arch.griddepcontrol_launch_dependents()
-            cute.arch.griddepcontrol_wait()
-            if const_expr(not tile.hint & 12):
-                cute.arch.griddepcontrol_launch_dependents()
+            wait_for_previous_kernel()
 
-        # At 540,672 elements a slot, an int32 offset wraps within slot 3,971. The multiplication hides in the
-        # pool's layout, so its strides are 64-bit, and so is every slot.
-        read_slot = Index(request) if const_expr(mReadSlots is None) else Index(mReadSlots[request])
-        write_slot = read_slot if const_expr(mWriteSlots is None) else Index(mWriteSlots[request])
+        read_slot, write_slot, live = find_slots(mPool, mReadSlots, mWriteSlots, request, Index)
+        # These reads overlap the slot's. A spare warp repeats the last token, since a branch would make them queue.
         rToken = cute.make_rmem_tensor((4, 4), Float32)
-        if const_expr(tile.hint & 32):
-            fetch_token(inputs, request, cutlass.min(warp, n_tokens - 1), head, lane, rToken)
-            if const_expr(tile.hint & 64):
-                if warp < n_tokens:
-                    self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
-
-        live = (read_slot >= 0) & (read_slot < n_slots) & (write_slot < n_slots)
+        fetch_token(inputs, request, cutlass.min(warp, n_tokens - 1), head, lane, rToken)
         tSgS = self.thread_tile(mPool[read_slot, head, None, None], first_row, row_lane)
         tSrStored = cute.make_rmem_tensor(tSgS.shape, mPool.element_type)
-        if const_expr(tile.hint & 128):
-            fetch_token(inputs, request, cutlass.min(warp, n_tokens - 1), head, lane, rToken)
-            if live:
-                cute.autovec_copy(tSgS, tSrStored)
-            self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
         if live:
-            if const_expr(tile.hint & 128):
-                pass
-            elif const_expr(tile.hint & 1):
-                cute.autovec_copy(tSgS, tSrStored, l1c_evict_priority=cute.nvgpu.CacheEvictionPriority.NO_ALLOCATE)
-            elif const_expr(tile.hint & 2):
-                cute.autovec_copy(tSgS, tSrStored, l1c_evict_priority=cute.nvgpu.CacheEvictionPriority.EVICT_FIRST)
-            else:
-                cute.autovec_copy(tSgS, tSrStored)
-            if const_expr(not tile.hint & 192):
-              if warp < n_tokens:
-                if const_expr(not tile.hint & 32):
-                    fetch_token(inputs, request, warp, head, lane, rToken)
-                self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
+            cute.autovec_copy(tSgS, tSrStored)
+        self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
+
+        if live:
             cute.arch.sync_threads()
             tSrS = cute.make_rmem_tensor(tSgS.shape, Float32)
             tSrS.store(tSrStored.load().to(Float32))
@@ -169,7 +151,7 @@ class GdnDecode:
                 if write_slot >= 0:
                     self.store_state(tSrS, mPool[write_slot, head, None, None], first_row, row_lane)
         elif row_lane < tile.thread_rows:
-            filler = Float32(0.0) if read_slot < 0 else Float32(NAN)
+            filler = skipped_output(read_slot)
             for token in cutlass.range(n_tokens, unroll=1):
                 mOutput[request, token, head, first_row + row_lane] = filler.to(mOutput.element_type)
 
@@ -184,10 +166,7 @@ class GdnDecode:
     def store_state(self, tSrS: cute.Tensor, gHead: cute.Tensor, first_row: Int32, row_lane: Int32) -> None:
         tSrStored = cute.make_rmem_tensor(tSrS.shape, gHead.element_type)
         tSrStored.store(tSrS.load().to(gHead.element_type))
-        if self.tile.hint & 16:
-            cute.autovec_copy(tSrStored, self.thread_tile(gHead, first_row, row_lane), l1c_evict_priority=cute.nvgpu.CacheEvictionPriority.EVICT_FIRST)
-        else:
-            cute.autovec_copy(tSrStored, self.thread_tile(gHead, first_row, row_lane))
+        cute.autovec_copy(tSrStored, self.thread_tile(gHead, first_row, row_lane))
 
     @cute.jit
     def prepare_token(
@@ -196,19 +175,18 @@ class GdnDecode:
         k, q = rToken[None, 0].load(), rToken[None, 1].load()
         k_factor, q_factor = Float32(1.0), scale
         if const_expr(self.normalise):
-            k_factor = cute.math.rsqrt(lane_sum(dot(k, k), WARP) + NORM_EPSILON, fastmath=True)
-            q_factor *= cute.math.rsqrt(lane_sum(dot(q, q), WARP) + NORM_EPSILON, fastmath=True)
+            k_factor = inverse_norm(lane_sum(dot(k, k), WARP))
+            q_factor *= inverse_norm(lane_sum(dot(q, q), WARP))
         # Columns are stored in the order in which a row's lanes read them, four floats each, so that no banks clash.
-        quads, lanes = vector // 4, self.tile.row_lanes
-        order = cute.make_layout((4, quads, lanes, HEAD_SIZE // (vector * lanes)), stride=(1, 4 * lanes, 4, vector * lanes))
+        lanes = self.tile.row_lanes
+        span = vector * lanes
+        order = cute.make_layout((4, vector // 4, lanes, HEAD_SIZE // span), stride=(1, 4 * lanes, 4, span))
         for part in range_constexpr(4):
             column = part * WARP + lane
             sToken[K_AT + order(column)] = k[part] * k_factor
             sToken[Q_AT + order(column)] = q[part] * q_factor
             sToken[V_AT + column] = rToken[part, 2]
-        a, b, a_log, dt_bias = rToken[0, 3], rToken[1, 3], rToken[2, 3], rToken[3, 3]
-        alpha = exp(-exp(a_log) * softplus(a + dt_bias))
-        beta = cute.arch.rcp_approx(1.0 + exp(-b))
+        alpha, beta = gates(rToken[0, 3], rToken[1, 3], rToken[2, 3], rToken[3, 3])
         k_dot_q = lane_sum(dot(k, q), WARP) * k_factor * q_factor
         if lane == 0:
             sToken[ALPHA_AT], sToken[BETA_AT], sToken[KQ_AT] = alpha, beta, k_dot_q
@@ -242,11 +220,11 @@ def fetch_token(
     mQ, mK, mV, mA, mB, mALog, mDtBias = inputs
     key_head = head // (mV.shape[2] // mK.shape[2])
     vectors = (mK[request, token, key_head, None], mQ[request, token, key_head, None], mV[request, token, head, None])
-    gates = (mA[request, token, head], mB[request, token, head], mALog[head], mDtBias[head])
+    gate_inputs = (mA[request, token, head], mB[request, token, head], mALog[head], mDtBias[head])
     for part in range(4):
         for position, gVector in enumerate(vectors):
             rToken[part, position] = gVector[part * WARP + lane].to(Float32)
-        rToken[part, 3] = gates[part].to(Float32)
+        rToken[part, 3] = gate_inputs[part].to(Float32)
 
 
 def dot(left: Any, right: Any) -> Float32:
@@ -258,15 +236,3 @@ def dot(left: Any, right: Any) -> Float32:
 
 def lane_sum(value: Float32, lanes: int) -> Float32:
     return cute.arch.warp_reduction_sum(value, threads_in_group=lanes)
-
-
-def exp(x: Float32) -> Float32:
-    return Float32(cute.math.exp(Float32(x), fastmath=True))
-
-
-@cute.jit
-def softplus(x: Float32) -> Float32:
-    # 1 + e loses the digits of a small e, and the series is good to 3e-7 below 0.01.
-    e = exp(x)
-    curved = e * (1.0 - e * (0.5 - e * (1 / 3))) if e < 0.01 else cute.math.log(1.0 + e, fastmath=True)
-    return x if x > SOFTPLUS_LINEAR_FROM else curved

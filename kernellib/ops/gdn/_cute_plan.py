@@ -1,23 +1,53 @@
-"""Choose a tile for the CuTe DSL kernel, and compile it for a call's layouts."""
+"""Choose between the CuTe DSL kernels and their tiles, and compile for a call's layouts."""
 
 import cutlass
+import torch
 
 from kernellib.ops._checks import check_grid
-from kernellib.ops._launch.cute_launch import architecture, compile_kernel, layout
-from kernellib.ops._launch.operation import Plan, on_device
+from kernellib.ops._launch.cute_launch import architecture, compile_kernel, layout, rows_aligned
+from kernellib.ops._launch.operation import Plan
 from kernellib.ops.gdn._arguments import Options, Tensors
-from kernellib.ops.gdn._cute_kernel import HEAD_SIZE, GdnDecode, Tile
+from kernellib.ops.gdn._cute_common import HEAD_SIZE
+from kernellib.ops.gdn._cute_kernel import GdnDecode, Tile
+from kernellib.ops.gdn._cute_mma_kernel import MAX_TOKENS, GdnDecodeMma
+
+# On an H200, one warp with 4 KB of state is the fastest block for one token: with less, the card cannot start blocks
+# quickly enough (0.83 a nanosecond), and with more, DRAM throughput falls by 1 to 4%.
+FP32_TILE = Tile(warps=1, row_lanes=32, thread_rows=8)
+BF16_TILE = Tile(warps=1, row_lanes=8, thread_rows=4)
+# Few heads leave the card idle, and then the shortest chain of instructions wins: 2.8 against 3.4 us at 32 heads.
+FEW_HEADS = 64
+FEW_HEADS_TILE = Tile(warps=1, row_lanes=8, thread_rows=1)
+# Four warps prepare four tokens at once: 141 us against 182 with two (fp32, batch 128).
+SEVERAL_TOKENS_TILE = Tile(warps=4, row_lanes=8, thread_rows=2)
+# For one token, tensor cores gain 3% from 1,024 heads on and lose 8% at 256.
+MMA_HEADS_FOR_ONE_TOKEN = 1024
 
 
-def choose_tile(call: Tensors) -> Tile:
-    return Tile(warps=4, row_lanes=8, thread_rows=2)
+def choose_kernel(call: Tensors, options: Options, arch: int, index_bits: int = 64) -> GdnDecode | GdnDecodeMma:
+    batch, tokens, heads, _ = call.v.shape
+    choices = (options.normalise, options.write_back, index_bits, arch >= 90)
+    if (
+        all(tensor.dtype == torch.bfloat16 and rows_aligned(tensor) for tensor in (call.q, call.k, call.pool))
+        and call.steps is None
+        and call.token_slots is None
+        and tokens <= MAX_TOKENS
+        and (tokens > 1 or batch * heads >= MMA_HEADS_FOR_ONE_TOKEN)
+    ):
+        return GdnDecodeMma(*choices)
+    if tokens > 1:
+        return GdnDecode(SEVERAL_TOKENS_TILE, *choices)
+    if batch * heads < FEW_HEADS:
+        return GdnDecode(FEW_HEADS_TILE, *choices)
+    return GdnDecode(FP32_TILE if call.pool.dtype == torch.float32 else BF16_TILE, *choices)
 
 
-def compile_for(call: Tensors, options: Options, tile: Tile, arch: int, index_bits: int = 64) -> Plan:
+def compile_for(call: Tensors, kernel: GdnDecode | GdnDecodeMma) -> Plan:
     # One token is compiled in, since that is most calls. Every other count shares a kernel.
     free = 1 if call.q.shape[1] == 1 else 2
     layouts = (
-        *(layout(tensor, free) for tensor in (call.q, call.k, call.v, call.a, call.b)),
+        *(layout(tensor, free, vectors=isinstance(kernel, GdnDecodeMma)) for tensor in (call.q, call.k)),
+        *(layout(tensor, free) for tensor in (call.v, call.a, call.b)),
         *(layout(tensor, 0) for tensor in (call.A_log, call.dt_bias)),
         layout(call.pool, 1, vectors=True),
         *(layout(tensor, 1) for tensor in (call.read_slots, call.write_slots)),
@@ -25,14 +55,12 @@ def compile_for(call: Tensors, options: Options, tile: Tile, arch: int, index_bi
         layout(call.steps, 2, vectors=True),
         layout(call.output, free),
     )
-    kernel = GdnDecode(tile, options.normalise, options.write_back, index_bits, early_launch=arch >= 90 and tile.pdl)
-    return compile_kernel(kernel, layouts, (cutlass.Float32,), index_bits)
+    return compile_kernel(kernel, layouts, (cutlass.Float32,), kernel.index_bits)
 
 
 def plan(call: Tensors, options: Options, index_bits: int = 64) -> Plan:
     batch, _, heads, _ = call.v.shape
-    tile = choose_tile(call)
-    check_grid("v", batch * heads * (HEAD_SIZE // tile.rows))
-    compiled = compile_for(call, options, tile, architecture(call.q.device), index_bits)
-    scale = options.scale
-    return on_device(call.q.device, lambda *tensors: compiled(*tensors, scale))
+    kernel = choose_kernel(call, options, architecture(call.q.device), index_bits)
+    check_grid("v", batch * heads * (HEAD_SIZE // kernel.rows))
+    compiled, scale = compile_for(call, kernel), options.scale
+    return lambda *tensors: compiled(*tensors, scale)

@@ -62,9 +62,9 @@ def gated_delta_rule_decode_pretranspose(
         name = "disable_state_update" if disable_state_update else "intermediate_states_buffer"
         raise ValueError(f"{name} is given with T=1; it needs T > 1")
     scale, output = _defaults(q, v, scale, output)
-    write_slots = None if disable_state_update else output_state_indices
+    slots = (initial_state_indices, None if disable_state_update else output_state_indices, None)
     _decode(
-        (q, k, v, a, b, A_log, dt_bias, pool, initial_state_indices, write_slots, None, intermediate_states_buffer, output),
+        (q, k, v, a, b, A_log, dt_bias, pool, *slots, intermediate_states_buffer, output),
         (scale, bool(use_qk_l2norm), not disable_state_update),
     )
     return output, pool
@@ -156,7 +156,7 @@ def _plan(call: Tensors, options: Options) -> Plan:
 
         return _triton_kernel.plan(call, options)
     if head_shape != CUTE_HEAD_SHAPE:
-        raise ValueError(f"the 'cute' back end got [V, K] = {list(head_shape)}; it needs [128, 128]. 'triton' takes any")
+        raise ValueError(f"the 'cute' back end got [V, K] = {list(head_shape)}; it needs [128, 128]; use 'triton'")
     from kernellib.ops.gdn import _cute_plan
 
     return _cute_plan.plan(call, options)
