@@ -1,0 +1,67 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import kernellib
+from kernellib.ops._launch.interpreter import interpret
+from kernellib.ops._launch.operation import choose_backend
+
+CPU = torch.device("cpu")
+
+
+@triton.jit
+def _normalise(out_ptr, in_ptr, SIZE: tl.constexpr):
+    values = tl.load(in_ptr + tl.arange(0, SIZE))
+    tl.store(out_ptr + tl.arange(0, SIZE), values / values.max(0))
+
+
+def test_a_kernel_still_compiles_after_it_was_interpreted():
+    out = torch.empty(4)
+    interpret(_normalise, (1,), out, torch.tensor([1.0, 2.0, 4.0, 8.0]), SIZE=4)
+    assert out.tolist() == [0.125, 0.25, 0.5, 1.0]
+    source = ASTSource(_normalise, {"out_ptr": "*fp32", "in_ptr": "*fp32", "SIZE": "constexpr"}, {"SIZE": 64})
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True
+        compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"enable_fp_fusion": True})
+    assert "shfl.sync" in compiled.asm["ptx"] or "redux.sync" in compiled.asm["ptx"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_the_interpreter_rounds_to_nearest(dtype):
+    values = torch.tensor([0.985, 0.9999, -0.3333, 1.0])
+    out = torch.empty(4, dtype=dtype)
+    interpret(_normalise, (1,), out, values, SIZE=4)
+    assert torch.equal(out.float(), values.to(dtype).float())
+
+
+def test_backend_nests_ends_on_error_and_stays_in_its_thread():
+    with kernellib.backend("triton"):
+        with pytest.raises(ValueError, match="got CPU tensors"), kernellib.backend("cute"):
+            choose_backend(CPU, "cute")
+        assert choose_backend(CPU, "cute") == "triton"
+        with ThreadPoolExecutor() as other:
+            assert other.submit(choose_backend, CPU, "cute").result() == "reference"
+    assert choose_backend(torch.device("cuda"), "cute") == "cute"
+
+
+def test_unknown_backend():
+    with pytest.raises(ValueError, match="backend is 'cuda'; expected 'cute', 'triton' or 'reference'"):
+        kernellib.backend("cuda")
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [("kernellib.cli", "torch matplotlib"), ("kernellib.ops.gdn", "matplotlib IPython cutlass kernellib.audit")],
+)
+def test_imports_stay_light(module, absent):
+    code = f"import sys, {module}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert module in loaded
+    assert not set(absent.split()) & set(loaded)
