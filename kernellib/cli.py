@@ -1,10 +1,18 @@
-"""The `kernellib` command. Each command imports what it needs, so that `--help` loads no torch."""
+"""The `kernellib` command."""
 
 import typer
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+from kernellib.commands.audit import audit
+from kernellib.commands.bench import bench
+from kernellib.commands.lab import lab
+from kernellib.commands.report import ReportCommand, report
 
-
-@app.callback()
-def main() -> None:
-    """GPU kernels for LLM inference, an address auditor, and the notebooks that explain them."""
+app = typer.Typer(
+    help="GPU kernels for LLM inference, an address auditor, and the notebooks that explain them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command(cls=ReportCommand)(report)
+for command in (lab, audit, bench):
+    app.command()(command)

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -14,7 +14,7 @@ ROTATION_BYTES = 256 * 2**20
 # A replay has a fixed cost of a few microseconds, which this many launches dilute.
 MIN_LAUNCHES = 16
 REPLAYS = 15
-HOST_CALLS = 100
+HOST_CALLS = 50
 
 
 def rotation_sets(bytes_per_set: int) -> int:
@@ -39,18 +39,19 @@ def device_us(rotation: Sequence[Launch]) -> float:
     return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1000 / len(launches)
 
 
-def host_us(launch: Launch) -> float:
+def host_us(launches: Mapping[str, Launch]) -> dict[str, float]:
     """The median time that an eager call keeps Python busy. The queue is too short for the device to hold it up."""
-    launch()
-    times = []
+    times: dict[str, list[float]] = {name: [] for name in launches}
+    # Taking turns gives each the same share of a noisy host.
     for _ in range(REPLAYS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(HOST_CALLS):
+        for name, launch in launches.items():
             launch()
-        times.append(time.perf_counter() - start)
-    torch.cuda.synchronize()
-    return statistics.median(times) * 1e6 / HOST_CALLS
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(HOST_CALLS):
+                launch()
+            times[name].append((time.perf_counter() - start) * 1e6 / HOST_CALLS)
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def extra_bytes(launch: Launch) -> int:
@@ -63,7 +64,7 @@ def extra_bytes(launch: Launch) -> int:
 
 
 def copy_bytes_per_us() -> float:
-    """The roofline: bytes read plus bytes written by a 2 GiB device copy."""
+    """The roofline: bytes read plus bytes written by an elementwise copy of 2 GiB."""
     source = torch.randn(2**29, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / device_us([lambda: torch.neg(source, out=target)])

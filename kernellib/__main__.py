@@ -1,0 +1,3 @@
+from kernellib.cli import app
+
+app(prog_name="kernellib")

@@ -1,0 +1,47 @@
+"""`kernellib bench`."""
+
+import importlib
+import json
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernellib._files import write_whole
+from kernellib.commands._usage import refuse
+
+FAMILIES = ("gdn",)
+MODULES = {family: family for family in FAMILIES} | {"audit": "auditor"}
+
+
+def bench(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FAMILY...]", help=f"Any of {', '.join(MODULES)}. Every kernel family by default."),
+    ] = None,
+    json_file: Annotated[
+        Path | None,
+        typer.Option("--json", metavar="FILE", help="Store the result; keyed by family unless just one is named."),
+    ] = None,
+) -> None:
+    """Time the kernels beside the peers that are installed. Each result is checked before it is timed."""
+    chosen = list(dict.fromkeys(names or FAMILIES))
+    if unknown := [name for name in chosen if name not in MODULES]:
+        refuse(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(MODULES)}")
+    if json_file and (json_file.is_dir() or not os.access(json_file.parent, os.W_OK)):
+        refuse(f"--json cannot write {json_file}; name a file in a folder that exists and is writable")
+    if set(chosen) & set(FAMILIES):
+        import torch
+
+        if not torch.cuda.is_available():
+            refuse("timing a kernel needs a CUDA device, and torch sees none; docs/benchmarks.md has stored results")
+
+    results = {}
+    for name in chosen:
+        module = importlib.import_module(f"kernellib.bench.{MODULES[name]}")
+        results[name] = module.run()
+        module.show(results[name])
+    if json_file:
+        stored = results[chosen[0]] if names and len(chosen) == 1 else results
+        write_whole(json_file, json.dumps(stored, indent=1) + "\n")

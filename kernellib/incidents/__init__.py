@@ -1,0 +1,1 @@
+"""Upstream bugs as runnable cases, faulty and fixed, for the notebooks and the tests."""

@@ -1,0 +1,59 @@
+"""Find the notebooks and run them. This is the only step of publishing that runs code."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import nbformat
+import papermill
+
+from kernellib.stored import NOTEBOOKS
+
+
+def shipped() -> list[Path]:
+    return sorted(NOTEBOOKS.glob("*.ipynb"))
+
+
+def find(name: str) -> Path:
+    """A path to a notebook, or enough of a shipped one's name to tell it apart, such as "01" or "gdn"."""
+    if name.endswith(".ipynb") and Path(name).is_file():
+        return Path(name).resolve()
+    matches = [path for path in shipped() if name in path.name]
+    if len(matches) != 1:
+        problem = "matches several notebooks" if matches else "matches no notebook"
+        raise ValueError(f"{name!r} {problem}; choose from {', '.join(path.stem for path in matches or shipped())}")
+    return matches[0]
+
+
+def share_out(parameters: Mapping[str, object], notebooks: Sequence[Path]) -> dict[Path, dict[str, object]]:
+    """Give each notebook the parameters that it declares. papermill would only warn of a misspelt one."""
+    declared = {notebook: _declared(notebook) for notebook in notebooks}
+    known = sorted(set().union(*declared.values()))
+    for name in parameters:
+        if name not in known:
+            raise ValueError(f"no notebook here has a parameter {name!r}; there are: {', '.join(known) or 'none'}")
+    return {
+        notebook: {name: value for name, value in parameters.items() if name in names}
+        for notebook, names in declared.items()
+    }
+
+
+def execute(notebook: Path, parameters: Mapping[str, object], output: Path) -> None:
+    """Raises papermill's PapermillExecutionError if a cell fails. `output` then holds the run up to that cell."""
+    papermill.execute_notebook(notebook, output, dict(parameters), kernel_name="python3", progress_bar=False)
+
+
+def copy_shipped(folder: Path) -> None:
+    """Put the notebooks into `folder`, unless it has notebooks already."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not any(folder.glob("*.ipynb")):
+        for notebook in shipped():
+            shutil.copyfile(notebook, folder / notebook.name)
+
+
+def _declared(notebook: Path) -> set[str]:
+    try:
+        nbformat.validate(nbformat.read(notebook, as_version=4))
+    except (ValueError, AttributeError, nbformat.ValidationError) as error:
+        raise ValueError(f"{notebook} is not a valid notebook: {str(error).splitlines()[0]}") from None
+    return set(papermill.inspect_notebook(str(notebook)))
