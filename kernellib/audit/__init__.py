@@ -1,0 +1,9 @@
+"""The address auditor: finds the line and the size at which a kernel first touches the wrong address, without a GPU."""
+
+from kernellib.audit.auditing import check, launches
+from kernellib.audit.errors import CaseError, UsageError
+from kernellib.audit.findings import Finding, LaneTrace
+from kernellib.audit.report import Report
+from kernellib.audit.tracing import trace
+
+__all__ = ["CaseError", "Finding", "LaneTrace", "Report", "UsageError", "check", "launches", "trace"]

@@ -20,6 +20,8 @@ class Bounds:
     step: int = 1
     attained: bool = False
     ordered: bool = False
+    # No two elements are equal, as in a permutation.
+    distinct: bool = False
 
     @property
     def constant(self) -> bool:
@@ -30,7 +32,7 @@ class Bounds:
         return 0 if self.constant else self.step
 
     def loosened(self) -> "Bounds":
-        return replace(self, attained=self.constant, ordered=False)
+        return replace(self, attained=self.constant, ordered=False, distinct=False)
 
     def shuffled(self) -> "Bounds":
         return replace(self, ordered=False)
@@ -221,6 +223,10 @@ def _positions(value: Operand, dim: int | None) -> Bounds:
     return Bounds(0, max(value.length(dim) - 1, 0), attained=value.arbitrary)
 
 
+def _sort(value: Operand, dim: int = -1, *_: Any, **__: Any) -> tuple[Result, Result]:
+    return _selected(value), replace(_positions(value, dim), distinct=len(value.shape) == 1)
+
+
 def _extreme(value: Operand, dim: Any = None, keepdim: bool = False) -> tuple[Result, Result]:
     return _selected(value), _positions(value, dim)
 
@@ -256,7 +262,7 @@ def _uniform(*arguments: Any, **_: Any) -> Result:
 
 
 def _scattered(target: Operand, source: Any, accumulates: Any) -> Result:
-    return None if accumulates else hull(target.bounds, _of(source))
+    return None if accumulates else hull(_of(target), _of(source))
 
 
 def _scatter_add(target: Operand, dim: int, index: Operand, source: Operand, alpha: Any = 1) -> Result:
@@ -272,7 +278,7 @@ _RULES_BY_NAMES: dict[str, Callable[..., Any]] = {
     "scalar_tensor": lambda value, **_: _of(value),
     "arange": _arange,
     "randint randint_like random": _uniform,
-    "randperm": lambda n, **_: Bounds(0, max(n - 1, 0), attained=True),
+    "randperm": lambda n, **_: Bounds(0, max(n - 1, 0), attained=True, distinct=True),
     "multinomial": lambda weights, *_, **__: _positions(weights, -1),
     "_to_copy clone lift_fresh_copy": _same,
     "copy": lambda _, source, *__: _of(source),
@@ -312,7 +318,7 @@ _RULES_BY_NAMES: dict[str, Callable[..., Any]] = {
     "cumsum": _cumulative_sum,
     "max min": _extreme,
     "argmax argmin": lambda value, dim=None, *_: _positions(value, dim),
-    "sort": lambda value, dim=-1, *_, **__: (_selected(value), _positions(value, dim)),
+    "sort": _sort,
     "topk": lambda value, k, dim=-1, *_: (_selected(value), _positions(value, dim)),
     "nonzero": lambda value: Bounds(0, max(value.shape, default=1) - 1),
     "bincount histc": lambda value, *_, **__: Bounds(0, value.length(None)),

@@ -17,16 +17,16 @@ def is_machinery(file: str) -> bool:
     return file.startswith(_MACHINERY)
 
 
-def user_frame() -> FrameType:
+def user_frame(*skipped_folders: str) -> FrameType:
     """The innermost frame of the case, or of a library that it called."""
     frame = sys._getframe()
-    while frame.f_back is not None and is_machinery(frame.f_code.co_filename):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_MACHINERY + skipped_folders):
         frame = frame.f_back
     return frame
 
 
-def user_line() -> SourceLine:
-    frame = user_frame()
+def user_line(*skipped_folders: str) -> SourceLine:
+    frame = user_frame(*skipped_folders)
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
 
 

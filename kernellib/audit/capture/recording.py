@@ -57,8 +57,8 @@ class Recording:
         if gap not in self.gaps:
             self.gaps.append(gap)
 
-    def stop(self, reason: str) -> NoReturn:
-        self.gap(reason, covered="the launches before this line")
+    def stop(self, reason: str, where: SourceLine | None = None) -> NoReturn:
+        self.gap(reason, where, covered="the launches before this line")
         raise CannotFollow(reason)
 
 

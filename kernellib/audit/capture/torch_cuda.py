@@ -118,4 +118,5 @@ def install(device: Device) -> None:
         vars(module).update({name: value for name, value in stand_ins.items() if name in vars(module)})
     vars(torch.cuda.nvtx).update(range_push=_nothing, range_pop=_nothing, mark=_nothing)
     vars(torch._C)["_cuda_getCurrentRawStream"] = _always(0)
+    torch.Tensor.record_stream = _nothing  # type: ignore[method-assign]
     vars(torch)["Generator"] = _Generator

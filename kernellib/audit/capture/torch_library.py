@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from kernellib.audit.capture import recording, shadows
 
-_KEYS_THAT_SERVE_CUDA = ("CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+# The keys of an implementation that serves every device.
+_GENERAL = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
 def install() -> None:
@@ -26,20 +27,18 @@ def run_custom_operator(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], disguised: Callable[[], AbstractContextManager[None]]
 ) -> Any:
     """torch would run the operator's fake implementation for meta tensors, and its launches would go unseen."""
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    if not any(map(shadows.on_device, tensors)):
+    leaves = tree_leaves((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    asks_for_device = any(isinstance(leaf, torch.device) and leaf.type != "cpu" for leaf in leaves)
+    on_device, name = asks_for_device or any(map(shadows.on_device, tensors)), op.name()
+    backend = "CUDA" if on_device else "CPU"
+    key = next((key for key in (backend, *_GENERAL) if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)), None)
+    if f"{name.replace('::', '/')}/{key}" in torch.library._impls:
         with disguised():
-            return op.redispatch(
-                torch._C.DispatchKeySet(DispatchKey.CPU if tensors else DispatchKey.BackendSelect), *args, **kwargs
-            )
-    name = op.name()
-    key = next(
-        (key for key in _KEYS_THAT_SERVE_CUDA if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)), None
-    )
-    if f"{name.replace('::', '/')}/{key}" not in torch.library._impls:
+            return op.redispatch(torch._C.DispatchKeySet(getattr(DispatchKey, backend)), *args, **kwargs)
+    if on_device:
         recording.current().stop(f"The operator {name} has no CUDA implementation in Python for the auditor to follow.")
-    with disguised():
-        return op.redispatch(torch._C.DispatchKeySet(DispatchKey.CUDA), *args, **kwargs)
+    return op(*args, **kwargs)
 
 
 def _compile(model: Any = None, **options: Any) -> Any:

@@ -75,12 +75,14 @@ class _Devices(TorchFunctionMode):
             if func.__name__ == "__get__" and hasattr(func.__self__, "__name__")
             else func.__name__
         )
-        if name == "_parse_to":
-            return func(*args, **kwargs)
+        if name == "_parse_to" or func is torch.device:
+            return func(*_named_device(args), **kwargs)
+        if name == "_has_compatible_shallow_copy_type":
+            return True
         if kwargs.get("device") is None and func in torch.utils._device._device_constructors():
             default = torch.utils._device.CURRENT_DEVICE
             kwargs |= {} if default is None else {"device": default}
-        if kwargs.get("device") is not None and func is not torch.device:
+        if kwargs.get("device") is not None:
             kwargs["device"] = _stand_in(kwargs["device"])
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
@@ -103,6 +105,11 @@ def _stand_in(device: Any) -> torch.device:
     return GPU if device.type in ("cuda", "meta") else device
 
 
+def _named_device(args: Sequence[Any]) -> Sequence[Any]:
+    """A bare index means the machine's accelerator, and torch knows of none."""
+    return (CUDA, *args[1:]) if args and type(args[0]) is int else args
+
+
 def _place(tensor: Tensor) -> torch.device:
     return GPU if shadows.on_device(tensor) else CPU
 
@@ -113,14 +120,15 @@ def _move(tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None
         options.pop("memory_format", None)
     if device is None or device == _place(tensor):
         return tensor.to(dtype or tensor.dtype, **options)
-    return tensor.to(device, dtype or tensor.dtype, **options | {"copy": True})
+    options["copy"] = True
+    return tensor.to(device, dtype or tensor.dtype, **options)
 
 
 def _to(func: Any, tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
     other = args[0] if args else kwargs.get("tensor", kwargs.get("other"))
     if isinstance(other, Tensor):
         return _move(tensor, _place(other), other.dtype, copy=copy)
-    device, dtype, _, memory_format = torch._C._nn._parse_to(*args[:3], **kwargs)
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*_named_device(args[:3]), **kwargs)
     return _move(
         tensor, device and _stand_in(device), dtype, memory_format=memory_format, copy=copy or args[3:] == (True,)
     )
@@ -234,7 +242,6 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "type": _type,
     "type_as": lambda func, tensor, other: _move(tensor, _place(other), other.dtype),
     "pin_memory": lambda func, tensor, *args, **kwargs: tensor.clone(),
-    "record_stream": lambda func, tensor, stream: None,
     "tolist": _to_python,
     "numpy": _to_numpy,
     "__array__": _to_numpy,

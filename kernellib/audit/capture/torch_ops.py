@@ -23,6 +23,7 @@ _OVERWRITES = {"copy", "fill", "zero", "random", "normal", "uniform", "exponenti
 _UNDECLARED_VIEWS = {"_unsafe_view", "lift_fresh", "set", "_reshape_alias"}
 _DRAWS_UNIFORMLY = {"randint", "randint_like", "random"}
 _CHOOSES = {"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"}
+_SCATTERS = {"index_put", "scatter", "index_copy"}
 _MATRIX_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"}
 # Above this many elements in an operand, a half-precision product on the CPU takes tens of milliseconds.
 _MOST_MULTIPLIED = 2**14
@@ -38,7 +39,7 @@ def run_operator(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
         return _resize(op, args, kwargs)
     if op.is_view or torch.Tag.inplace_view in op.tags or name in _UNDECLARED_VIEWS:
         return op(*args, **kwargs)
-    if name in ("_pin_memory", "record_stream", "_assert_async"):
+    if name in ("_pin_memory", "_assert_async"):
         return args[0].clone() if name == "_pin_memory" else None
     if name in ("index", "index_put"):
         args = _without_masks(name, args)
@@ -92,10 +93,28 @@ class _Call:
         shape_only = name.endswith("_like") or name.startswith("new_") or (name in _OVERWRITES and bool(self.targets))
         read = _tensors((args[shape_only:], {key: value for key, value in kwargs.items() if key not in self.outs}))
         self.facts = {id(tensor): shadows.facts_of(tensor) for tensor in read}
+        self.replaces_target = name in _SCATTERS and bool(self.targets) and self._scatters_everywhere(given)
+        if self.replaces_target:
+            blank = torch.zeros(args[0].shape, dtype=args[0].dtype) if shadows.is_small(args[0]) else None
+            self.facts[id(args[0])] = Facts(blank, exact=True)
         self.random = torch.Tag.nondeterministic_seeded in op.tags
         self.exact = not self.random and all(facts.exact for facts in self.facts.values())
         self.draws = frozenset[Draw]().union(*(facts.draws for facts in self.facts.values()))
         self.has_samples = all(facts.sample is not None for facts in self.facts.values())
+
+    def _scatters_everywhere(self, given: dict[str, Any]) -> bool:
+        """As in `inverse[order] = positions`, after which nothing is left of an uninitialised `inverse`."""
+        target, indices = self.args[0], given.get("indices", [given.get("index")])
+        if given.get("accumulate") or given.get("reduce") or self.outs or target.dim() != 1:
+            return False
+        if sum(tensor is target for tensor in self.inputs) > 1 or indices[0].dtype == torch.bool:
+            return False
+        index = self.facts[id(indices[0])]
+        if index.exact and index.sample is not None:
+            return (index.sample % max(len(target), 1)).unique().numel() == len(target)
+        bounds = index.bounds
+        is_permutation = bounds is not None and bounds.distinct and (bounds.low, bounds.high) == (0, len(target) - 1)
+        return is_permutation and indices[0].numel() == len(target)
 
     def run(self) -> Any:
         device = self.kwargs.get("device")
@@ -212,6 +231,8 @@ class _Call:
             return []
         options = {key: value for key, value in self.kwargs.items() if key not in self.outs}
         args, kwargs = tree_map_only(torch.Tensor, self._operand, (self.args, options))
+        if self.replaces_target:
+            args = (args[2 if self.name == "index_put" else 3], *args[1:])
         bounds = rule(*args, **kwargs)
         return list(bounds) if isinstance(bounds, tuple) else [bounds]
 

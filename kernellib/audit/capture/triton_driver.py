@@ -1,6 +1,8 @@
 """A Triton driver that records launches. Triton's own code still specialises and compiles each kernel."""
 
 import math
+import os
+import warnings
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +25,10 @@ def install(device: Device) -> None:
     # Nothing needs machine code. With the PTX in its place, the PTX comes back to the launcher as the "function".
     CUDABackend.make_cubin = lambda backend, ptx, *options: ptx.encode()
     triton.runtime.driver.set_active(_Driver(device))
+    # A knob that is set outranks the environment, which the case may change. A real run must never find these "cubins".
+    triton.knobs.cache.dir = os.environ["TRITON_CACHE_DIR"]
+    triton.knobs.runtime.interpret = False
+    warnings.filterwarnings("ignore", message="TRITON_DEFAULT_FP_FUSION")
 
 
 class _Driver:
@@ -94,7 +100,7 @@ class _Launcher:
                 return Launch(metadata.name, ptx, grid, block, parameters, names, described, launch_line(), cluster)
 
             variant = f"{metadata.name} {metadata.num_warps} {arguments.variant}"
-            captured = Captured(launch(declared), sampled and launch(sampled), variant, trial.config)
+            captured = Captured(launch(declared), launch(sampled) if sampled else None, variant, trial.config)
             writes = recording.current().on_launch(captured)
             if trial.deferred_writes is None:
                 memory.apply_writes(tensors, writes)

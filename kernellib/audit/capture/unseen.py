@@ -5,10 +5,11 @@ import importlib.machinery
 import multiprocessing.process
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernellib.audit.capture import recording
+from kernellib.audit.capture import frames, recording
 
 
 def install() -> None:
@@ -18,13 +19,14 @@ def install() -> None:
         recording.current().gap("Another process starts here, and the auditor cannot see its launches.")
         start_process(process)
 
-    multiprocessing.process.BaseProcess.start = start  # type: ignore[method-assign]
+    multiprocessing.process.BaseProcess.start = start  # type: ignore[method-assign, assignment]
     sys.meta_path.insert(0, _AfterImport("cutlass.base_dsl.dsl", _stop_at_cute_calls))
 
 
 def _stop_at_cute_calls(module: ModuleType) -> None:
     def stop(*args: Any, **kwargs: Any) -> None:
-        recording.current().stop("This is a CuTe DSL kernel, which the auditor cannot read yet.")
+        caller = frames.user_line(f"{Path(str(module.__file__)).parents[1]}/")
+        recording.current().stop("This is a CuTe DSL kernel, which the auditor cannot read yet.", caller)
 
     module.BaseDSL._func = stop
 

@@ -1,0 +1,77 @@
+"""Gets the best verdict that the analysis can give on each launch of one run."""
+
+import time
+from dataclasses import replace
+
+from kernellib.audit.analysis import analyse
+from kernellib.audit.capture import recording
+from kernellib.audit.capture.recording import Captured
+from kernellib.audit.findings import LaunchResult
+from kernellib.audit.ptx import PtxError
+from kernellib.audit.records import Launch
+from kernellib.audit.runs import Request
+
+# The analysis looks at the clock only now and then, and its answer must still reach the caller.
+_MARGIN_SECONDS = 0.5
+# Each may hold megabytes of contents.
+_MOST_REMEMBERED = 32
+
+
+class Judge:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._seen: dict[Launch, tuple[LaunchResult, list[int]]] = {}
+
+    def judge(self, captured: Captured) -> tuple[LaunchResult, Launch]:
+        """The result, and the record that it was found on."""
+        result = self._analyse(captured.launch)
+        if result.verdict == "undecided" and captured.sampled is not None:
+            # A sample proves nothing, but a fault in it is real.
+            on_sample = self._analyse(captured.sampled)
+            if on_sample.verdict == "fault":
+                return replace(on_sample, writes=result.writes), captured.sampled
+        return result, captured.launch
+
+    def _analyse(self, launch: Launch) -> LaunchResult:
+        """A loop in the case repeats a launch with new addresses, which change nothing but the names of the writes."""
+        places = _storage_addresses(launch)
+        key = _without_addresses(launch)
+        if key in self._seen:
+            result, earlier = self._seen[key]
+            moved = dict(zip(earlier, places, strict=True))
+            return replace(
+                result, writes=tuple(replace(it, storage_address=moved[it.storage_address]) for it in result.writes)
+            )
+        request = self._request
+        deadline = min(request.deadline - _MARGIN_SECONDS, time.monotonic() + request.seconds_per_launch)
+        try:
+            result = analyse(launch, deadline, quick=request.quick)
+        except PtxError as error:
+            # The case may catch this, as it might catch ptxas's error on a GPU.
+            recording.current().gap(f"The PTX of {launch.kernel} is malformed: {error}", launch.site)
+            raise
+        self._seen[key] = (result, places)
+        if len(self._seen) > _MOST_REMEMBERED:
+            del self._seen[next(iter(self._seen))]
+        return result
+
+
+def _storage_addresses(launch: Launch) -> list[int]:
+    return list(dict.fromkeys(tensor.storage.address for tensor in launch.tensors))
+
+
+def _without_addresses(launch: Launch) -> Launch:
+    places = _storage_addresses(launch)
+    tensors = tuple(
+        replace(
+            it,
+            address=it.address - it.storage.address,
+            storage=replace(it.storage, address=places.index(it.storage.address)),
+        )
+        for it in launch.tensors
+    )
+    pointers = {tensor.name: tensor.address.to_bytes(8, "little") for tensor in launch.tensors}
+    named = zip(launch.parameter_names, launch.parameters, strict=True)
+    return replace(
+        launch, tensors=tensors, parameters=tuple(b"" if pointers.get(name) == it else it for name, it in named)
+    )

@@ -1,0 +1,33 @@
+import time
+
+import pytest
+
+from kernellib.audit import cases, transport
+from kernellib.audit.devices import DEVICES
+from kernellib.audit.runs import Request
+from kernellib.audit.worker import start_worker
+
+
+def _runner(arch, all_configs):
+    """Runs one case after another in a single worker, since each new worker costs seconds."""
+    case, _ = cases.find_case(lambda package: cases.call(transport.unpack(package), {}), {})
+    with start_worker(case, DEVICES[arch], all_configs) as worker:
+
+        def run(function, outcome="clean"):
+            request = Request({"package": transport.pack(function)}, False, time.monotonic() + 100, 20, True)
+            result = worker.run(request, print)
+            assert outcome in (None, result.outcome), result.ending.error or (result.findings, result.gaps)
+            return result
+
+        yield run
+
+
+@pytest.fixture(scope="session")
+def run_case():
+    """`run_case(function, outcome)` runs a case, checks its outcome unless that is None, and returns the `Run`."""
+    yield from _runner("sm_90", all_configs=False)
+
+
+@pytest.fixture(scope="session")
+def run_all_configs_on_ampere():
+    yield from _runner("sm_80", all_configs=True)
