@@ -1,0 +1,134 @@
+"""From a witness, back through the instructions that computed it, to the first one that wrapped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kernellib.audit.analysis.execution.results import Read, Value
+from kernellib.audit.analysis.proof.replay import Replay
+from kernellib.audit.analysis.symbolic.expression import WRAP, Expr, atoms_in
+from kernellib.audit.analysis.symbolic.words import Word
+from kernellib.audit.ptx.syntax import Instruction
+
+# A witness's loaded values are for reading, and a reduction can rest on thousands.
+_MAX_VISITED = 4000
+
+
+@dataclass(frozen=True)
+class Step:
+    """A value, and the changes of thread and iteration that put it in the terms of the access."""
+
+    value: Value
+    transforms: tuple[Callable[[Expr], Expr], ...] = ()
+
+    def translate(self, expr: Expr) -> Expr:
+        for transform in self.transforms:
+            expr = transform(expr)
+        return expr
+
+    @property
+    def expr(self) -> Expr:
+        return self.translate(self.value.expr)
+
+    @property
+    def operands(self) -> list[Step]:
+        transforms = self.transforms if self.value.via is None else (self.value.via, *self.transforms)
+        return [Step(operand, transforms) for operand in self.value.operands]
+
+
+@dataclass(frozen=True)
+class Overflow:
+    word: Word
+    exact: int
+    # The instruction whose result first did not fit, with its operands' exact values, and the one that read the word.
+    culprit: Instruction | None
+    operands: tuple[int, ...]
+    reader: Instruction | None
+    # The factors of an operand that is a product, by the operand's position.
+    products: dict[int, tuple[int, int]]
+    # The nearest instruction to the culprit that has a source line of its own.
+    blamed: Instruction | None
+
+
+def find_overflow(roots: Sequence[Value], replay: Replay) -> Overflow | None:
+    """The wrap that makes the first of the roots differ from what exact arithmetic gives."""
+
+    def differs(step: Step) -> bool:
+        expr = step.expr
+        return bool(expr.uses & WRAP) and replay.machine(expr) != replay.intended(expr)
+
+    step = next(filter(differs, map(Step, roots)), None)
+    if step is None:
+        return None
+    reader = step.value.instruction
+    while inner := next(filter(differs, _taken_first(step, replay)), None):
+        step, reader = inner, inner.value.instruction or reader
+    wraps = [atom for atom in atoms_in([step.expr]) if atom.op == "wrap" and differs(Step(Value(atom.expr)))]
+    if not wraps:
+        return None
+    word, exact = wraps[0].data, replay.intended(wraps[0].args[0])
+    viewed = [operand for operand in step.operands if replay.intended(operand.expr) == exact]
+    viewed = viewed or [operand for operand in step.operands if not _fits(operand, word, replay)]
+    if not viewed or step.value.read is not None:
+        return Overflow(word, exact, reader, (), reader, {}, reader)
+    return _first_to_overflow(viewed[0], word, reader, replay)
+
+
+def _taken_first(step: Step, replay: Replay) -> list[Step]:
+    """The operands. A value that was only passed on starts with the one that it came from."""
+    if step.value.instruction is not None:
+        return step.operands
+    result = replay.machine(step.expr)
+    return sorted(step.operands, key=lambda operand: replay.machine(operand.expr) != result)
+
+
+def _fits(step: Step, word: Word, replay: Replay) -> bool:
+    return word.lowest_intended <= replay.intended(step.expr) <= word.high
+
+
+def _first_to_overflow(step: Step, word: Word, reader: Instruction | None, replay: Replay) -> Overflow:
+    located = reader
+    while True:
+        instruction = step.value.instruction
+        if instruction is not None and instruction.location is not None and instruction.location.exact:
+            located = instruction
+        if step.value.read is not None or (
+            instruction and instruction.types and instruction.types[-1].bits > word.bits
+        ):
+            break
+        inner = next((operand for operand in _taken_first(step, replay) if not _fits(operand, word, replay)), None)
+        if inner is None or (inner.value.instruction is None and not inner.value.operands):
+            break
+        step = inner
+    operands = [] if step.value.read else step.operands
+    products = {i: factors for i, operand in enumerate(operands) if (factors := _factors(operand, replay))}
+    values = tuple(replay.intended(operand.expr) for operand in operands)
+    return Overflow(word, replay.intended(step.expr), instruction, values, reader, products, located)
+
+
+def _factors(step: Step, replay: Replay) -> tuple[int, int] | None:
+    instruction = step.value.instruction
+    if instruction is None or instruction.opcode not in ("mul", "shl") or len(step.operands) != 2:
+        return None
+    a, b = (replay.intended(operand.expr) for operand in step.operands)
+    b = b if instruction.opcode == "mul" else 1 << min(max(b, 0), 64)
+    return (a, b) if a * b == replay.intended(step.expr) else None
+
+
+def reads(roots: Sequence[Value], replay: Replay) -> Iterator[tuple[Step, Read]]:
+    """The loads of integers that the witness's thread made, or heard of, on the way to the roots."""
+    pending, seen = [Step(root) for root in reversed(roots)], set()
+    while pending and len(seen) < _MAX_VISITED:
+        step = pending.pop()
+        if step in seen:
+            continue
+        seen.add(step)
+        read, operands = step.value.read, step.operands
+        if read is not None:
+            if not replay.machine(step.translate(read.guard)):
+                continue
+            yield step, read
+        if step.value.instruction is None and len(operands) > 1:
+            operands = [_taken_first(step, replay)[0], *operands[2:]]
+        pending += reversed(operands)

@@ -1,0 +1,157 @@
+"""The questions asked of every access and every loop."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kernellib.audit.analysis import explain
+from kernellib.audit.analysis.execution.results import Execution, LoopBound, MemoryAccess
+from kernellib.audit.analysis.geometry import storage_extent, ways_out
+from kernellib.audit.analysis.proof.solver import Answer, Solver
+from kernellib.audit.analysis.symbolic.expression import WRAP, Atom, Expr
+from kernellib.audit.analysis.symbolic.logic import all_of, at_least, conjuncts, differs, less, negate
+from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, intended, machine, rebuild
+from kernellib.audit.analysis.symbolic.words import intended_reading
+from kernellib.audit.findings import Finding, Gap
+from kernellib.audit.ptx.syntax import Instruction
+from kernellib.audit.records import Launch, SourceLine
+
+Site = tuple[SourceLine, tuple[SourceLine, ...], str, str]
+
+
+def site_of(access: MemoryAccess, launch: Launch) -> Site:
+    """One line of source becomes many instructions, and is reported once for each tensor."""
+    location = explain.location_of(access.instruction, launch)
+    return location.source, location.inlined_at, access.operation, access.tensor.name
+
+
+@dataclass
+class Verdicts:
+    faults: list[Finding] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    faulty_sites: set[Site] = field(default_factory=set)
+
+
+class Checker:
+    def __init__(self, launch: Launch, execution: Execution, solver: Solver, *, stop_at_fault: bool) -> None:
+        self._launch, self._execution, self._solver, self._stop_at_fault = launch, execution, solver, stop_at_fault
+        self._explainer = explain.Explainer(launch, execution.programs)
+        self._verdicts = Verdicts()
+        self._open_sites: set[Site] = set()
+        self._cleaners: dict[Expr, Rewrite] = {}
+
+    def run(self) -> Verdicts:
+        """Everything gets a quick look before anything gets a long one, so that no hard proof delays a plain fault."""
+        accesses, verdicts = self._execution.accesses, self._verdicts
+        unsettled = accesses
+        try:
+            unsettled = [access for access in accesses if not self._done() and not self._check(access, thorough=False)]
+            for bound in self._execution.loop_bounds:
+                if not self._done():
+                    self._check_loop(bound)
+            while unsettled and not self._done():
+                self._check(unsettled[0], thorough=True)
+                unsettled.pop(0)
+            for obstacle in self._execution.obstacles:
+                if not self._done() and not self._is_unreachable(obstacle.path):
+                    self._add_gap(obstacle.instruction, obstacle.reason)
+        except TimeoutError:
+            self._add_gap(unsettled[0].instruction if unsettled else None, "the time limit ran out")
+            self._open_sites |= {site_of(access, self._launch) for access in unsettled}
+        sites = {site_of(access, self._launch) for access in accesses}
+        covered = f"{len(sites - self._open_sites - verdicts.faulty_sites)} of {len(sites)} accesses were proved"
+        verdicts.gaps = [Gap(gap.kernel, gap.file, gap.line, gap.reason, covered) for gap in verdicts.gaps]
+        return verdicts
+
+    def _done(self) -> bool:
+        return self._stop_at_fault and bool(self._verdicts.faults)
+
+    def _is_unreachable(self, path: Expr) -> bool:
+        return all(self._solver.decide(reading(path)).refuted for reading in (machine, intended))
+
+    def _add_gap(self, instruction: Instruction | None, reason: str) -> None:
+        gap = explain.gap(self._launch, instruction, reason)
+        if gap not in self._verdicts.gaps:
+            self._verdicts.gaps.append(gap)
+
+    def _why_open(self, answer: Answer) -> str:
+        if answer.doubts:
+            return explain.describe_doubts(answer.doubts, self._launch)
+        return "the solver found neither a proof nor a witness"
+
+    def _check(self, access: MemoryAccess, *, thorough: bool) -> bool:
+        """Whether the access is settled."""
+        site = site_of(access, self._launch)
+        if site in self._verdicts.faulty_sites or (thorough and site in self._open_sites):
+            return True
+        self._solver.check_time()
+        reason = None
+        for overflows, claim in self._violations(access):
+            answer = self._solver.decide(claim) if thorough else self._solver.glance(claim)
+            replay = answer.witness
+            if replay is not None and not self._explainer.rests_on_stray_load(access, replay):
+                finding = self._explainer.overflow(access, replay) if overflows else None
+                self._verdicts.faults.append(finding or self._explainer.access("out-of-bounds", access, replay))
+                self._verdicts.faulty_sites.add(site)
+                return True
+            if not answer.refuted and reason is None:
+                trouble = "overflow" if overflows else "leave the tensor"
+                why = "it depends on an earlier load that is out of bounds" if replay else self._why_open(answer)
+                reason = f"the {access.operation} of {access.tensor.name} may {trouble}: {why}"
+        if thorough and reason is not None:
+            self._open_sites.add(site)
+            self._add_gap(access.instruction, reason)
+        return reason is None
+
+    def _violations(self, access: MemoryAccess) -> Iterator[tuple[bool, Expr]]:
+        """Each way for the access to be wrong, and whether that is an overflow."""
+        live = all_of([access.path, access.mask])
+        live, (offset, nbytes) = self._without_idle_wraps(live, access.offset, access.nbytes)
+        runs, should_run = machine(live), intended(live)
+        for expr in (offset, nbytes):
+            if expr.uses & WRAP:
+                yield True, all_of([runs, should_run, differs(machine(expr), intended(expr))])
+        if live.uses & WRAP:
+            yield True, all_of([runs, negate(should_run)])
+            yield True, all_of([should_run, negate(runs)])
+        for outside in ways_out(intended(offset), intended(nbytes), storage_extent(access.tensor)):
+            yield False, all_of([runs, should_run, outside, negate(differs(machine(offset), intended(offset)))])
+
+    def _without_idle_wraps(self, live: Expr, *exprs: Expr) -> tuple[Expr, tuple[Expr, ...]]:
+        """Drop each wrap that cannot happen where the wrap-free part of `live` holds."""
+        while True:
+            given = all_of(part for part in conjuncts(live) if not part.uses & WRAP)
+            clean = self._cleaners.get(given) or self._cleaners.setdefault(given, self._cleaner(given))
+            cleaned = clean(live)
+            if cleaned is live:
+                return live, tuple(map(clean, exprs))
+            live = cleaned
+
+    def _cleaner(self, given: Expr) -> Rewrite:
+        def replace(atom: Atom, args: Arguments) -> Expr:
+            if atom.op == "wrap" and not args[0].uses & WRAP:
+                ways = (at_least(args[0], atom.data.high + 1), less(args[0], atom.data.lowest_intended))
+                if all(self._solver.refutes_quickly(all_of([given, way])) for way in ways):
+                    unsigned = not atom.data.signed
+                    if unsigned and not self._solver.refutes_quickly(all_of([given, less(args[0], 0)])):
+                        return intended_reading(args[0], atom.data)
+                    return args[0]
+            return rebuild(atom, args)
+
+        return Rewrite(replace, lambda atom: bool(atom.uses & WRAP))
+
+    def _check_loop(self, bound: LoopBound) -> None:
+        path, (tested,) = self._without_idle_wraps(bound.path, bound.tested)
+        repeats = machine(tested)
+        for first, second in ((repeats, bound.assumed), (bound.assumed, repeats)):
+            answer = self._solver.decide(all_of([machine(path), intended(path), first, negate(second)]))
+            if answer.refuted:
+                continue
+            replay = answer.witness
+            if replay is not None and replay.machine(bound.tested) != replay.intended(bound.tested):
+                finding = self._explainer.loop_overflow(bound, replay)
+                if not any((f.file, f.line) == (finding.file, finding.line) for f in self._verdicts.faults):
+                    self._verdicts.faults.append(finding)
+            else:
+                why = "its counter can step past its end" if replay else self._why_open(answer)
+                self._add_gap(bound.branch, f"the number of passes of this loop is not known: {why}")
+            return

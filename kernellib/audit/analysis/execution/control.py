@@ -1,0 +1,274 @@
+"""Execute blocks in order, merge where branches meet, and summarise or unroll loops."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kernellib.audit.analysis.execution import instructions, recurrences
+from kernellib.audit.analysis.execution.paths import EVERYWHERE, Edge, merge, restrict
+from kernellib.audit.analysis.execution.recurrences import Recurrence
+from kernellib.audit.analysis.execution.results import UNBOUNDED, LoopBound, Obstacle, Pass, Value
+from kernellib.audit.analysis.execution.shared_memory import Frame
+from kernellib.audit.analysis.execution.state import State
+from kernellib.audit.analysis.execution.trips import MAX_PASSES, count_trips
+from kernellib.audit.analysis.proof.cases import refute
+from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, ZERO, Atom, Expr, constant, symbol
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, less, negate
+from kernellib.audit.analysis.symbolic.rewrite import intended, substitution
+from kernellib.audit.ptx.flow import Block, Loop
+from kernellib.audit.ptx.slicing import may_touch_global
+from kernellib.audit.ptx.syntax import Instruction
+from kernellib.audit.records import SourceLine
+
+# Edges by the block that they lead to. None is the end of the thread.
+Exits = dict[Block | None, list[Edge]]
+# Each round follows a value one step further back through shared memory or a prefetch.
+_MAX_ROUNDS = 4
+_MAX_UNROLLED_PASSES = 256
+_MAX_UNROLLED_INSTRUCTIONS = 20_000
+
+
+def run_body(state: State, body: list[Block | Loop], entry: Edge, base: Expr) -> Exits:
+    """Run from the first node, which is reached when `base` holds. Returns the edges that leave or go back."""
+    pending: Exits = defaultdict(list)
+    for i, node in enumerate(body):
+        head = node.header if isinstance(node, Loop) else node
+        edges = pending.pop(head, None) if i else [entry]
+        if not edges:
+            continue
+        state.check_time()
+        edge = merge(edges, state.slice.live[head])
+        state.path = all_of([base, edge.condition])
+        if state.path is FALSE:
+            continue
+        exits = _run_loop(state, node, edge) if isinstance(node, Loop) else _run_block(state, node, edge)
+        for target, leaving in exits:
+            if leaving.routes:
+                pending[target].append(leaving)
+    return pending
+
+
+def _run_block(state: State, block: Block, edge: Edge) -> list[tuple[Block | None, Edge]]:
+    state.registers, state.controls = edge.registers, edge.controls
+    for instruction in state.slice.instructions[block]:
+        instructions.execute(state, instruction)
+    if block.jump is None or block.jump.guard is None:
+        return [(block.taken if block.jump else block.following, edge)]
+    taken = state.predicate(block.jump)
+    controls = (*edge.controls, taken)
+    return [
+        (block.taken, Edge(restrict(edge.routes, taken.expr), edge.registers, controls)),
+        (block.following, Edge(restrict(edge.routes, negate(taken.expr)), edge.registers, controls)),
+    ]
+
+
+def _run_loop(state: State, loop: Loop, entry: Edge) -> list[tuple[Block | None, Edge]]:
+    run = _LoopRun(state, loop, entry)
+    if (target := run.bypass()) is not None:
+        return [(target, entry)]
+    exits, finishes = run.unroll() if loop in state.options.unrolled else run.summarise()
+    leaving, remaining = [], restrict(entry.routes, finishes)
+    for i, (target, edges) in enumerate(exits.items()):
+        edge = merge(edges, state.slice.live[target] if target else frozenset())
+        # The last exit takes whoever is left, so that the routes cancel where the exits meet again.
+        condition = TRUE if i == len(exits) - 1 else edge.condition
+        leaving.append((target, Edge(restrict(remaining, condition), edge.registers, entry.controls)))
+        remaining = restrict(remaining, negate(condition))
+    return leaving
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """One pass through a loop. `back` is None if no thread repeats."""
+
+    back: Edge | None
+    exits: Exits
+
+    @property
+    def repeats(self) -> Expr:
+        return self.back.condition if self.back else FALSE
+
+
+class _LoopRun:
+    def __init__(self, state: State, loop: Loop, entry: Edge) -> None:
+        self._state, self._loop, self._entry, self._path = state, loop, entry, state.path
+        self._instructions = [i for block in loop.blocks for i in state.slice.instructions[block]]
+        self._written = {register for instruction in self._instructions for register in instruction.writes}
+        jumps = [block.jump for block in (loop.latch, *loop.blocks) if block.jump is not None]
+        self._branch: Instruction = jumps[0]
+        self._source = self._branch.location.source if self._branch.location else SourceLine("<unknown>", 0)
+        result = state.result
+        self._marks = (len(result.accesses), len(result.loop_bounds), len(result.obstacles))
+
+    def bypass(self) -> Block | None:
+        """Where the loop leads, if nothing in it matters, as when it waits on a barrier or works on floats."""
+        targets = {successor for block in self._loop.blocks for successor in block.successors} - self._loop.blocks
+        ends_thread = any(len(b.successors) < (2 if b.jump and b.jump.guard else 1) for b in self._loop.blocks)
+        matters = any(may_touch_global(i) or (i.spaces[:1] == ("shared",) and not i.writes) for i in self._instructions)
+        if matters or ends_thread or len(targets) != 1:
+            return None
+        target = targets.pop()
+        return target if self._written.isdisjoint(self._state.slice.live[target]) else None
+
+    def _run_pass(self, index: Expr, registers: dict[str, Value], path: Expr) -> _Outcome:
+        state, outer = self._state, self._state.passes
+        state.passes = (*outer, Pass(self._source, index))
+        exits = run_body(state, self._loop.body, Edge(EVERYWHERE, registers, self._entry.controls), path)
+        state.passes = outer
+        back = exits.pop(self._loop.header, None)
+        return _Outcome(merge(back, state.slice.live[self._loop.header]) if back else None, exits)
+
+    def _run_every_pass(self, counter: Atom, variables: dict[str, Value], frame: Frame) -> _Outcome:
+        """Run the body for all values of `counter` at once, in place of any earlier attempt."""
+        result, frames = self._state.result, self._state.shared_memory.frames
+        del result.accesses[self._marks[0] :], result.loop_bounds[self._marks[1] :], result.obstacles[self._marks[2] :]
+        frames.append(frame)
+        outcome = self._run_pass(counter.expr, self._entry.registers | variables, frame.path)
+        frames.pop()
+        return outcome
+
+    def unroll(self) -> tuple[Exits, Expr]:
+        """The exits, and the condition under which the loop ends within the passes that were followed."""
+        state, exits, reached, registers = self._state, defaultdict(list), TRUE, self._entry.registers
+        for index in range(_MAX_UNROLLED_PASSES):
+            outcome = self._run_pass(constant(index), registers, all_of([self._path, reached]))
+            for target, edges in outcome.exits.items():
+                exits[target] += [Edge(restrict(edge.routes, reached), edge.registers) for edge in edges]
+            if outcome.back is None:
+                return _nonempty(exits), TRUE
+            self._check_bound(outcome, constant(index), all_of([self._path, reached]), intended(outcome.repeats))
+            reached, registers = all_of([reached, intended(outcome.repeats)]), outcome.back.registers
+            if reached is FALSE or (index.bit_count() == 1 and refute(intended(all_of([self._path, reached])), 8)):
+                return _nonempty(exits), TRUE
+            if state.n_executed > _MAX_UNROLLED_INSTRUCTIONS:
+                break
+        reason = f"only the first {index + 1} passes of this loop were followed"
+        state.result.obstacles.append(Obstacle(self._branch, all_of([self._path, reached]), reason, may_write=True))
+        return _nonempty(exits), negate(reached)
+
+    def summarise(self) -> tuple[Exits, Expr]:
+        """Run once with placeholders to learn how the variables change, then again with their closed forms."""
+        state, initial = self._state, self._entry.registers
+        provisional = symbol("pass", 0, MAX_PASSES)
+        drifts = {name: symbol(name, -UNBOUNDED, UNBOUNDED) for name in initial if name in self._written}
+        placeholders = {name: Value(initial[name].expr + drift.expr) for name, drift in drifts.items()}
+        frame = Frame(provisional, self._path)
+        trial = self._run_every_pass(provisional, placeholders, frame)
+        ends = trial.back.registers if trial.back else placeholders
+        variables = [Recurrence(name, initial[name].expr, drift, ends[name].expr) for name, drift in drifts.items()]
+        solution = recurrences.solve(variables, provisional)
+        known, opaque_bits = solution.substitution(), sum(r.drift.uses for r in solution.unsolved)
+        trips = count_trips(known(trial.repeats), provisional, opaque_bits)
+
+        counter = symbol("pass", 0, trips.last_pass.high)
+        rename = substitution({provisional: counter.expr})
+        forms = {r: rename(form) for r, form in solution.forms.items()} | recurrences.bound(
+            solution.unsolved,
+            lambda expr: rename(known(expr)),
+            all_of([self._path, trial.repeats]),
+            counter.high,
+            lambda r, low, high: self._invent(r.register, counter.expr, low, high),
+        )
+        values = {r.register: _carried(form, initial[r.register], ends[r.register]) for r, form in forms.items()}
+        reached = _reached(rename(trips.repeats), counter, self._path)
+        refined = [r for r in forms if r in solution.unsolved or r in solution.lagging]
+        frame = Frame(counter, all_of([self._path, reached]), solution.period)
+        outcome, frame = self._settle(counter, values, refined, frame, exact=trips.exact, again=bool(solution.unsolved))
+
+        self._check_bound(
+            outcome, counter.expr, frame.path, rename(trips.repeats) if trips.exact else intended(outcome.repeats)
+        )
+        state.shared_memory.leave_loop(frame)
+        if solution.unsolved or not trips.exact:
+            state.result.approximated.add(self._loop)
+        last_pass = trips.last_pass if trips.exact else self._unknown_last_pass(counter, frame.path, outcome.repeats)
+        return _rewritten(outcome.exits, substitution({counter: last_pass})), TRUE
+
+    def _settle(
+        self,
+        counter: Atom,
+        values: dict[str, Value],
+        refined: list[Recurrence],
+        frame: Frame,
+        *,
+        exact: bool,
+        again: bool,
+    ) -> tuple[_Outcome, Frame]:
+        """Repeat the body while the last run tells more about what a pass inherits from the one before."""
+        memory, path = self._state.global_memory, frame.path
+        again = again or not exact or any(values[r.register].expr.uses & INVENTED for r in refined)
+        for round_ in range(_MAX_ROUNDS):
+            n_written = len(memory.written)
+            outcome = self._run_every_pass(counter, values, frame)
+            learned = frame.looked_back and _signature(frame.stores) != _signature(frame.whole_pass)
+            if round_ == _MAX_ROUNDS - 1 or not (again or learned or len(memory.written) > n_written):
+                break
+            again, next_path = False, path
+            if not exact:
+                # That the pass before repeated does not prove that all earlier ones did.
+                earlier = less(self._invent("reached", counter.expr, 0, 1), 1)
+                next_path = all_of([path, _reached(all_of([intended(outcome.repeats), earlier]), counter, path)])
+            frame = Frame(counter, next_path, frame.period, frame.stores)
+            for recurrence in refined if outcome.back else ():
+                start, end = self._entry.registers[recurrence.register], outcome.back.registers[recurrence.register]
+                before = end.rewritten(substitution({counter: counter.expr - 1}))
+                values[recurrence.register] = Value(
+                    recurrences.lagged(start.expr, end.expr, counter), None, (before, start)
+                )
+        return outcome, frame
+
+    def _invent(self, what: str, index: Expr, low: int, high: int) -> Expr:
+        state, outer = self._state, self._state.passes
+        state.passes = (*outer, Pass(self._source, index))
+        expr = state.invent((self._loop, what), low, high)
+        state.passes = outer
+        return expr
+
+    def _unknown_last_pass(self, counter: Atom, path: Expr, repeats: Expr) -> Expr:
+        last_pass = self._invent("last pass", ZERO, 0, counter.high)
+        if last_pass.atom is not None:
+            ends_there = substitution({counter: last_pass})(all_of([path, negate(repeats)]))
+            self._state.result.facts[last_pass.atom] = intended(any_of([negate(self._path), ends_there]))
+        return last_pass
+
+    def _check_bound(self, outcome: _Outcome, index: Expr, path: Expr, assumed: Expr) -> None:
+        if outcome.repeats is not assumed:
+            controls = tuple(reversed(outcome.back.controls)) if outcome.back else ()
+            passes = (*self._state.passes, Pass(self._source, index))
+            bound = LoopBound(self._branch, path, outcome.repeats, assumed, controls, passes)
+            self._state.result.loop_bounds.append(bound)
+
+
+def _reached(repeats: Expr, counter: Atom, path: Expr) -> Expr:
+    """The first pass always runs. Usually the test before the loop makes that no special case."""
+    before, first = substitution({counter: counter.expr - 1})(repeats), less(counter.expr, 1)
+    if not before.uses & INVENTED and refute(intended(all_of([path, first, negate(before)])), 4):
+        return before
+    return any_of([first, before])
+
+
+def _carried(form: Expr, start: Value, end: Value) -> Value:
+    """A wrap in the sum so far is blamed on the instruction that advances the variable."""
+    return Value(form, end.instruction, (start, Value(form - start.expr)))
+
+
+def _signature(stores: list | None) -> list | None:
+    return stores and [(store.address, store.guard, store.value and store.value.expr) for store in stores]
+
+
+def _nonempty(exits: Exits) -> Exits:
+    taken = {target: [edge for edge in edges if edge.routes] for target, edges in exits.items()}
+    return {target: edges for target, edges in taken.items() if edges}
+
+
+def _rewritten(exits: Exits, rewrite: Callable[[Expr], Expr]) -> Exits:
+    return {
+        target: [
+            Edge(
+                tuple(tuple(map(rewrite, route)) for route in edge.routes),
+                {name: value.rewritten(rewrite) for name, value in edge.registers.items()},
+            )
+            for edge in edges
+        ]
+        for target, edges in exits.items()
+    }

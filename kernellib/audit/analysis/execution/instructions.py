@@ -1,0 +1,232 @@
+"""Execute one instruction of the slice."""
+
+from collections.abc import Callable
+
+from kernellib.audit.analysis.execution import integers, warps
+from kernellib.audit.analysis.execution import memory_instructions as memory
+from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
+from kernellib.audit.analysis.execution.paths import choose
+from kernellib.audit.analysis.execution.results import Value
+from kernellib.audit.analysis.execution.state import State
+from kernellib.audit.analysis.symbolic import arithmetic, logic, words
+from kernellib.audit.analysis.symbolic.expression import FALSE, WRAP, Expr, table
+from kernellib.audit.analysis.symbolic.rewrite import from_threads
+from kernellib.audit.ptx.slicing import is_float_arithmetic, is_hint, may_touch_global
+from kernellib.audit.ptx.syntax import Group, Instruction, Module, Name, PtxError, Register
+
+# Provided by the driver. They print, or stop the kernel.
+_HARMLESS_FUNCTIONS = ("vprintf", "__assertfail")
+
+
+def execute(state: State, instruction: Instruction) -> None:
+    state.n_executed += 1
+    handler = _HANDLERS.get(instruction.opcode)
+    if is_float_arithmetic(instruction) and not instruction.addresses:
+        for i, register in enumerate(_results(instruction)):
+            state.assign(instruction, register, Value(_from_float(state, instruction, i, register), instruction))
+    elif handler is None or is_hint(instruction) or handler(state, instruction) is False:
+        _unmodelled(state, instruction)
+
+
+def _results(instruction: Instruction) -> list[Register]:
+    operands = memory.items(instruction.operands[0]) if instruction.has_result else ()
+    return [operand for operand in operands if isinstance(operand, Register)]
+
+
+def _from_float(state: State, instruction: Instruction, position: int, register: Register) -> Expr:
+    result = instruction.types[0]
+    if instruction.opcode == "cvt" and result.kind in ("s", "u"):
+        word = words.Word(result.bits, result.kind == "s")
+        return state.invent((instruction, position), word.low, word.high)
+    return state.data((instruction, position), register.bits)
+
+
+def _unmodelled(state: State, instruction: Instruction) -> None:
+    if may_touch_global(instruction):
+        reads_only = instruction.spaces == ("shared", "global")
+        what = "an access through a tensor map (TMA)" if "tensor" in instruction.modifiers else instruction.mnemonic
+        state.obstruct(instruction, f"{what} is not modelled", may_write=not reads_only)
+    if instruction.addresses and not is_hint(instruction) and instruction.spaces[:1] in (("shared",), ()):
+        memory.clobber_shared(state)
+    for i, register in enumerate(_results(instruction)):
+        expr = state.data((instruction, i), 1) if register.bits == 1 else state.lost((instruction, i))
+        state.assign(instruction, register, Value(expr, instruction))
+
+
+def _sources(state: State, instruction: Instruction, count: int) -> list[Value]:
+    if len(instruction.operands) < count + 1 or not instruction.types:
+        raise PtxError(f"{instruction.mnemonic} needs a type and {count + 1} operands", instruction.ptx_line)
+    bits = instruction.types[-1].bits
+    widths = [bits, 32 if instruction.opcode in ("shl", "shr") else bits, bits, bits]
+    if "wide" in instruction.modifiers:
+        widths[2] = 2 * bits
+    if instruction.opcode in ("selp", "setp"):
+        widths[2] = 1
+    return [state.value(instruction.operands[1 + i], instruction, widths[i]) for i in range(count)]
+
+
+def _arithmetic(state: State, instruction: Instruction) -> bool:
+    count = integers.SEMANTICS[instruction.opcode][0]
+    sources = _sources(state, instruction, count)
+    if len(instruction.operands) != count + 1 or isinstance(instruction.operands[0], Group):
+        return False
+    result = integers.compute(instruction, [source.expr for source in sources])
+    if result is None and instruction.opcode in ("popc", "clz"):
+        result = state.invent(instruction, 0, instruction.types[0].bits)
+    if result is None:
+        return False
+    if instruction.opcode in ("div", "rem"):
+        by_zero = logic.is_zero(integers.view(sources[1].expr, integers.word_of(instruction)))
+        if by_zero is not FALSE:
+            result = logic.select(by_zero, state.data(instruction, instruction.types[0].bits), result)
+    state.assign(instruction, instruction.operands[0], Value(result, instruction, tuple(sources)))
+    return True
+
+
+def _mov(state: State, instruction: Instruction) -> None:
+    if len(instruction.operands) != 2 or not instruction.types:
+        raise PtxError("mov needs a type and 2 operands", instruction.ptx_line)
+    destinations, sources = (memory.items(operand) for operand in instruction.operands)
+    bits = instruction.types[0].bits
+    if not (destinations and sources) or bits % len(sources) or bits % len(destinations):
+        raise PtxError("mov cannot split its type into that many parts", instruction.ptx_line)
+    values = tuple(state.value(source, instruction, bits // len(sources)) for source in sources)
+    whole = values[0]
+    if len(values) > 1:
+        whole = Value(words.pack([value.expr for value in values], bits // len(values)), None, values)
+    if len(destinations) == 1:
+        state.assign(instruction, destinations[0], whole)
+        return
+    part_bits = bits // len(destinations)
+    for i, destination in enumerate(destinations):
+        part = words.field(whole.expr, i * part_bits, part_bits)
+        state.assign(instruction, destination, Value(part, instruction, (whole,)))
+
+
+def _cvta(state: State, instruction: Instruction) -> None:
+    (source,) = _sources(state, instruction, 1)
+    expr = source.expr
+    if instruction.spaces[:1] not in (("global",), ()):
+        expr += window(instruction.spaces[0]) * (-1 if "to" in instruction.modifiers else 1)
+    state.assign(instruction, instruction.operands[0], Value(expr, None, (source,)))
+
+
+def _selp(state: State, instruction: Instruction) -> None:
+    chosen, otherwise, condition = _sources(state, instruction, 3)
+    value = choose(condition.expr, chosen, otherwise)
+    state.assign(instruction, instruction.operands[0], Value(value.expr, None, (chosen, otherwise, condition)))
+
+
+def _setp(state: State, instruction: Instruction) -> bool:
+    combination = next((op for op in ("and", "or", "xor") if op in instruction.modifiers), None)
+    sources = _sources(state, instruction, 3 if combination else 2)
+    holds = integers.compare(instruction.modifiers[0], sources[0].expr, sources[1].expr, integers.word_of(instruction))
+    if holds is None:
+        return False
+    for destination, result in zip(memory.items(instruction.operands[0]), (holds, logic.negate(holds)), strict=False):
+        if combination == "xor":
+            result = logic.choose_condition(sources[2].expr, logic.negate(result), result)
+        elif combination:
+            result = (logic.all_of if combination == "and" else logic.any_of)([result, sources[2].expr])
+        state.assign(instruction, destination, Value(result, instruction, tuple(sources)))
+    return True
+
+
+def _shfl(state: State, instruction: Instruction) -> bool:
+    source, selector, control = _sources(state, instruction, 3)
+    mode = next((mode for mode in warps.SHUFFLE_MODES if mode in instruction.modifiers), None)
+    n_threads, results = state.constants.n_threads, memory.items(instruction.operands[0])
+    if mode is None or n_threads % WARP_SIZE or not results:
+        return False
+    if selector.expr.is_per_thread and control.expr.is_per_thread:
+        sources, valid = warps.shuffle_sources(mode, *(v.expr.thread_values(n_threads) for v in (selector, control)))
+        value = memory.bounded(state, source, (instruction, "source")).rewritten(from_threads(sources))
+        values = [value, Value(table(valid))]
+    elif (source.expr.uses | selector.expr.uses) & WRAP or words.packed(source.expr):
+        return False
+    else:
+        values = [
+            Value(state.invent(instruction, source.expr.low, source.expr.high)),
+            Value(state.data(instruction, 1)),
+        ]
+    for destination, value in zip(results, values, strict=False):
+        state.assign(instruction, destination, value)
+    return True
+
+
+def _across_warp(state: State, instruction: Instruction) -> bool:
+    """`redux` and `vote` over a whole warp, as the five steps of a butterfly."""
+    source, members = _sources(state, instruction, 1)[0], state.value(instruction.operands[-1], instruction, 32)
+    combine = next((_REDUCTIONS[name] for name in instruction.modifiers if name in _REDUCTIONS), None)
+    n_threads = state.constants.n_threads
+    if combine is None or n_threads % WARP_SIZE or not members.expr.is_constant or members.expr.constant != -1:
+        return False
+    if not {"min", "max"}.isdisjoint(instruction.modifiers):
+        source = Value(integers.view(source.expr, integers.word_of(instruction)), instruction, (source,))
+    for distance in (1, 2, 4, 8, 16):
+        if instruction.opcode == "redux":
+            source = memory.bounded(state, source, (instruction, distance))
+        other = source.rewritten(from_threads([thread ^ distance for thread in range(n_threads)]))
+        source = Value(combine(source.expr, other.expr), instruction, (source, other))
+    state.assign(instruction, instruction.operands[0], source)
+    return True
+
+
+def _cp(state: State, instruction: Instruction) -> bool:
+    if "tensor" in instruction.modifiers or "async" not in instruction.modifiers:
+        return False
+    if "bulk" in instruction.modifiers:
+        memory.bulk_copy(state, instruction)
+    else:
+        memory.copy(state, instruction)
+    return True
+
+
+def _call(state: State, instruction: Instruction) -> None:
+    callee = next((operand.name for operand in instruction.operands if isinstance(operand, Name)), None)
+    if callee is None or _reaches_global(state.module, callee, frozenset()):
+        state.obstruct(instruction, f"the call to {callee or 'a function pointer'} is not followed", may_write=True)
+    if callee not in _HARMLESS_FUNCTIONS:
+        memory.clobber_shared(state)
+    for i, register in enumerate(_results(instruction)):
+        state.assign(instruction, register, Value(state.lost((instruction, i))))
+
+
+def _reaches_global(module: Module, name: str, callers: frozenset[str]) -> bool:
+    function = module.functions.get(name)
+    if function is None or name in callers:
+        return name not in _HARMLESS_FUNCTIONS
+    for instruction in filter(may_touch_global, function.instructions):
+        callees = [operand.name for operand in instruction.operands if isinstance(operand, Name)]
+        if instruction.opcode != "call" or not callees or _reaches_global(module, callees[0], callers | {name}):
+            return True
+    return False
+
+
+_REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "add": Expr.__add__,
+    "min": arithmetic.minimum,
+    "max": arithmetic.maximum,
+    "all": lambda a, b: logic.all_of([a, b]),
+    "any": lambda a, b: logic.any_of([a, b]),
+}
+# A handler returns False for a form that it does not model.
+_HANDLERS: dict[str, Callable[[State, Instruction], bool | None]] = {
+    **dict.fromkeys(integers.SEMANTICS, _arithmetic),
+    "mov": _mov,
+    "cvta": _cvta,
+    "selp": _selp,
+    "setp": _setp,
+    "shfl": _shfl,
+    "redux": _across_warp,
+    "vote": _across_warp,
+    "ld": memory.load,
+    "ldu": memory.load,
+    "st": memory.store,
+    "atom": memory.atomic,
+    "red": memory.atomic,
+    "cp": _cp,
+    "ldmatrix": memory.matrix,
+    "stmatrix": memory.matrix,
+    "call": _call,
+}

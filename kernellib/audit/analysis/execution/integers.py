@@ -1,0 +1,352 @@
+"""The integer and predicate instructions of PTX, as functions of expressions."""
+
+from collections.abc import Callable
+
+from kernellib.audit.analysis.symbolic import arithmetic, logic, words
+from kernellib.audit.analysis.symbolic.arithmetic import divide, maximum, minimum, modulo, multiply
+from kernellib.audit.analysis.symbolic.bitwise import BitOp, bitwise, mixes_words
+from kernellib.audit.analysis.symbolic.expression import (
+    MULTIPLIED,
+    SCRAMBLED,
+    WRAP,
+    ZERO,
+    Expr,
+    constant,
+    per_thread,
+    trailing_zeros,
+)
+from kernellib.audit.analysis.symbolic.rewrite import machine
+from kernellib.audit.analysis.symbolic.words import Word, cast, field, pack, packed
+from kernellib.audit.ptx.syntax import Instruction
+
+# A right shift by less than this is a division; by more, it may take the top bits of a hash.
+_SHORTEST_HASH_SHIFT = 8
+# The reciprocal that stands for a 32-bit division is at least this large.
+_SMALLEST_RECIPROCAL = 1 << 27
+
+
+def word_of(instruction: Instruction) -> Word:
+    """The type of the source operands."""
+    type_ = instruction.types[-1]
+    return Word(type_.bits // type_.parts, type_.kind == "s")
+
+
+def view(expr: Expr, word: Word) -> Expr:
+    """Read a register as a signed or an unsigned number."""
+    if expr.uses & WRAP and not packed(expr) and machine(expr).within(word.low, word.high):
+        return expr
+    if word.bits == 64 and words.has_hash_multiplier(expr):
+        return cast(expr, word)
+    return words.wrap(expr, word)
+
+
+def _excused(expr: Expr) -> Expr:
+    """The operand of a mask or a remainder. If it is a hash, its wraps were meant."""
+    return machine(expr) if expr.uses & (MULTIPLIED | SCRAMBLED) else expr
+
+
+def _number(expr: Expr, word: Word) -> Expr:
+    return cast(expr, Word(word.bits, signed=True)) if packed(expr) else expr
+
+
+def _with_remainders(expr: Expr, word: Word) -> Expr:
+    """Compilers write `x % d` as `x - d * (x / d)`, whose bounds say nothing until it is a remainder again."""
+    for atom, coefficient in reversed(expr.terms):
+        if atom.op != "div" or not atom.args[1].is_constant or coefficient % atom.args[1].constant:
+            continue
+        dividend, divisor = atom.args
+        scale = coefficient // divisor.constant
+        rest = expr - atom.expr * coefficient
+        congruent = dividend
+        for inner, c in dividend.terms:
+            if inner.op in ("wrap", "cast") and inner.data.bits >= word.bits and not rest.coefficient(inner):
+                congruent += (inner.args[0] - inner.expr) * c
+        candidate = rest + congruent * scale - modulo(dividend, divisor) * scale
+        if candidate.high - candidate.low < expr.high - expr.low:
+            unsigned = any(inner.op == "wrap" and not inner.data.signed for inner, _ in dividend.terms)
+            return _with_remainders(machine(candidate) if unsigned else _excused(candidate), word)
+    return expr
+
+
+def _add(instruction: Instruction, a: Expr, b: Expr) -> Expr:
+    word = word_of(instruction)
+    b = _number(b, word)
+    return _with_remainders(_number(a, word) + (b if instruction.opcode == "add" else -b), word)
+
+
+def _mul(instruction: Instruction, a: Expr, b: Expr) -> Expr:
+    word = word_of(instruction)
+    if "wide" in instruction.modifiers:
+        return multiply(view(a, word), view(b, word))
+    if "hi" not in instruction.modifiers:
+        return multiply(_number(a, word), _number(b, word))
+    a, b = view(a, word), view(b, word)
+    divides = b.is_constant and abs(b.constant) >= _SMALLEST_RECIPROCAL
+    return divide(multiply(a, b) if divides else multiply(_excused(a), _excused(b)), 1 << word.bits)
+
+
+def _mad(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr:
+    word = word_of(instruction)
+    result = Word(word.bits * (2 if "wide" in instruction.modifiers else 1), word.signed)
+    return _with_remainders(_mul(instruction, a, b) + _number(c, result), result)
+
+
+def _div(instruction: Instruction, a: Expr, b: Expr) -> Expr:
+    word = word_of(instruction)
+    return arithmetic.truncating_divide(view(a, word), view(b, word))
+
+
+def _rem(instruction: Instruction, a: Expr, b: Expr) -> Expr:
+    word = word_of(instruction)
+    dividend = _excused(view(a, word)) if word.signed else machine(view(a, word))
+    return arithmetic.truncating_remainder(dividend, view(b, word))
+
+
+def _extreme(instruction: Instruction, a: Expr, b: Expr) -> Expr:
+    word = word_of(instruction)
+    result = (minimum if instruction.opcode == "min" else maximum)(view(a, word), view(b, word))
+    return maximum(result, ZERO) if "relu" in instruction.modifiers else result
+
+
+def _logical(op: BitOp, a: Expr, b: Expr, word: Word) -> Expr:
+    if word.bits == 1:
+        if op == "xor":
+            return logic.choose_condition(a, logic.negate(b), b)
+        return logic.all_of([a, b]) if op == "and" else logic.any_of([a, b])
+    if a.is_constant:
+        a, b = b, a
+    if op == "and" and b.is_constant and b.constant > 0:
+        start, end = trailing_zeros(b.constant), b.constant.bit_length()
+        if b.constant == (1 << end) - (1 << start):
+            if packed(a):
+                return modulo(_excused(field(a, start, end - start)), 1 << (end - start)) * (1 << start)
+            if (word.bits, end) == (64, 32) and start < _SHORTEST_HASH_SHIFT:
+                # How a narrowing to uint32 and the extension back are written.
+                return divide(view(a, Word(32, signed=False)), 1 << start) * (1 << start)
+    a, b = _number(a, word), _number(b, word)
+    if op == "and":
+        return bitwise(op, _excused(a), _excused(b))
+    result = bitwise(op, a, b)
+    if op == "xor" and result.uses & SCRAMBLED and mixes_words(a, b):
+        unsigned = Word(word.bits, signed=False)
+        if (a.uses | b.uses) & WRAP or not all(operand.within(0, unsigned.high) for operand in (a, b)):
+            return bitwise(op, cast(machine(a), unsigned), cast(machine(b), unsigned))
+    return result
+
+
+def _bit_operation(op: BitOp) -> Callable[[Instruction, Expr, Expr], Expr]:
+    return lambda instruction, a, b: _logical(op, a, b, word_of(instruction))
+
+
+def _not(instruction: Instruction, a: Expr) -> Expr:
+    word = word_of(instruction)
+    return logic.negate(a) if word.bits == 1 else -1 - _number(a, word)
+
+
+def _shift_factor(amount: Expr, word: Word) -> Expr:
+    """PTX clamps a shift at the width of the word."""
+    return arithmetic.power_of_two(minimum(cast(machine(amount), Word(32, signed=False)), constant(word.bits)))
+
+
+def _shl(instruction: Instruction, a: Expr, b: Expr) -> Expr:
+    word = word_of(instruction)
+    shifted = multiply(_number(a, word), _shift_factor(b, word))
+    # `1 << n` builds a bit mask, whose top bit is no sign.
+    return cast(shifted, Word(word.bits, signed=True)) if a.is_constant and abs(a.constant) == 1 else shifted
+
+
+def _shr(instruction: Instruction, a: Expr, b: Expr) -> Expr:
+    word = word_of(instruction)
+    if not b.is_constant or not 0 < b.constant < word.bits:
+        return divide(view(a, word), _shift_factor(b, word))
+    shift = b.constant
+    if (atom := packed(a)) is not None and shift % atom.data == 0 and atom.data * len(atom.args) == word.bits:
+        return view(field(a, shift, word.bits - shift), Word(word.bits - shift, word.signed))
+    if shift == word.bits - 1:
+        signed = Word(word.bits, signed=True)
+        sign = logic.less(view(a, signed) if word.signed and a.zeros < shift else cast(machine(a), signed), 0)
+        return -sign if word.signed else sign
+    if word.bits - shift < _SHORTEST_HASH_SHIFT and a.zeros >= shift:
+        # A left shift and this one extract a bit field.
+        return divide(cast(a, word), 1 << shift)
+    operand = view(a, word)
+    hashes = shift >= _SHORTEST_HASH_SHIFT and not word.signed
+    return divide(_excused(operand) if hashes else operand, 1 << shift)
+
+
+def _shf(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr:
+    """The funnel shift. Its bits leave one word for the next on purpose, as in a rotation."""
+    word = Word(32, signed=False)
+    amount = cast(machine(c), word)
+    amount = minimum(amount, constant(32)) if "clamp" in instruction.modifiers else modulo(amount, 32)
+    down = arithmetic.power_of_two(32 - amount if "l" in instruction.modifiers else amount)
+    return cast(divide(cast(machine(a), word) + cast(machine(b), word) * (1 << 32), down), Word(32, signed=True))
+
+
+def _bfe(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr | None:
+    word = word_of(instruction)
+    if not c.is_constant or not 0 <= (position := modulo(b, 256)).high <= word.bits - c.constant % 256:
+        return None
+    length = c.constant % 256
+    if length == 0:
+        return ZERO
+    if not position.is_constant:
+        return cast(divide(_excused(_number(a, word)), arithmetic.power_of_two(position)), Word(length, word.signed))
+    bits = field(a, position.constant, length)
+    if not word.signed:
+        return modulo(_excused(bits), 1 << length)
+    narrows = length in (8, 16, 32) and (position is ZERO or packed(a))
+    return view(bits, Word(length, signed=True)) if narrows else cast(_excused(bits), Word(length, signed=True))
+
+
+def _bfi(instruction: Instruction, a: Expr, b: Expr, c: Expr, d: Expr) -> Expr | None:
+    word = word_of(instruction)
+    if not (c.is_constant and d.is_constant) or c.constant % 256 + d.constant % 256 > word.bits:
+        return None
+    start, length = c.constant % 256, d.constant % 256
+    kept = bitwise("and", _number(b, word), constant(~(((1 << length) - 1) << start)))
+    return cast(kept + modulo(_number(a, word), 1 << length) * (1 << start), Word(word.bits, signed=True))
+
+
+def _prmt(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr | None:
+    if not c.is_constant or len(instruction.modifiers) > 1:
+        return None
+    selectors = [(c.constant >> shift) & 15 for shift in (0, 4, 8, 12)]
+
+    def part(selector: int, bits: int) -> Expr:
+        source, start = (a, b)[selector >> 2 & 1], selector % 4 * 8
+        piece = field(source, start, bits)
+        whole = (atom := packed(source)) is not None and atom.data == bits
+        return piece if whole or (start == 0 and not packed(source)) else cast(piece, Word(bits, signed=True))
+
+    def sign(selector: int) -> Expr:
+        return -logic.less(cast(part(selector, 8), Word(8, signed=True)), 0)
+
+    first = selectors[0]
+    if first < 8 and selectors[1:] == [first + 8] * 3:
+        return view(part(first, 8), Word(8, signed=True))
+    if first in (0, 2, 4, 6) and selectors[1:] == [first + 1, first + 9, first + 9]:
+        return view(part(first, 16), Word(16, signed=True))
+    if all(selectors[i] in (0, 2, 4, 6) and selectors[i + 1] == selectors[i] + 1 for i in (0, 2)):
+        parts, bits = [part(selectors[0], 16), part(selectors[2], 16)], 16
+    else:
+        parts, bits = [sign(selector) if selector & 8 else part(selector, 8) for selector in selectors], 8
+    return modulo(parts[0], 1 << bits) if all(rest is ZERO for rest in parts[1:]) else pack(parts, bits)
+
+
+def _lop3(instruction: Instruction, a: Expr, b: Expr, c: Expr, truth_table: Expr) -> Expr | None:
+    if not truth_table.is_constant:
+        return None
+    operands = [cast(machine(operand), Word(32, signed=True)) for operand in (a, b, c)]
+    result = ZERO
+    for row in range(8):
+        if truth_table.constant >> row & 1:
+            x, y, z = (v if row >> (2 - i) & 1 else -1 - v for i, v in enumerate(operands))
+            result = bitwise("or", result, bitwise("and", bitwise("and", x, y), z))
+    return result
+
+
+def _cvt(instruction: Instruction, a: Expr) -> Expr:
+    target, source = Word(instruction.types[0].bits, instruction.types[0].kind == "s"), word_of(instruction)
+    if "sat" in instruction.modifiers:
+        return minimum(maximum(view(a, source), constant(target.low)), constant(target.high))
+    value = view(a, source) if target.bits > source.bits else field(a, 0, target.bits)
+    # A result narrower than its register is extended to fill it.
+    return view(value, target) if getattr(instruction.operands[0], "bits", 0) > target.bits else value
+
+
+def _count(instruction: Instruction, a: Expr) -> Expr | None:
+    word = word_of(instruction)
+    bits = cast(machine(a), Word(word.bits, signed=False))
+    if not bits.is_per_thread:
+        return None
+    return (
+        per_thread(int.bit_count, bits)
+        if instruction.opcode == "popc"
+        else word.bits - per_thread(int.bit_length, bits)
+    )
+
+
+def compare(relation: str, a: Expr, b: Expr, word: Word) -> Expr | None:
+    if relation in ("eq", "ne"):
+        equal = logic.is_zero(_difference(_number(a, word), _number(b, word), word.bits))
+        return equal if relation == "eq" else logic.negate(equal)
+    relation = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}.get(relation, relation)
+    if relation not in ("lt", "le", "gt", "ge"):
+        return None
+    if relation in ("gt", "le"):
+        a, b = b, a
+    below = _below(a, b, word)
+    return below if relation in ("lt", "gt") else logic.negate(below)
+
+
+def _difference(a: Expr, b: Expr, bits: int) -> Expr:
+    """Zero exactly when the two words are equal. Equality has no sign, so either may be signed or unsigned."""
+    difference = a - b
+    if difference.within(1 - (1 << bits), (1 << bits) - 1):
+        return difference
+    if all(operand.within(-1 << (bits - 1), (1 << bits) - 1) for operand in (a, b)):
+        return cast(difference, Word(bits, signed=True))
+    return view(difference, Word(bits, signed=True))
+
+
+def _below(a: Expr, b: Expr, word: Word) -> Expr:
+    signed = Word(word.bits, signed=True)
+    if word.signed:
+        return logic.less(view(a, word), view(b, word))
+    if a.within(signed.low, signed.high) and b.within(0, signed.high):
+        return logic.all_of([logic.nonnegative(a), logic.less(a, b)])
+    if b.within(signed.low, signed.high) and a.within(0, signed.high):
+        return logic.any_of([logic.less(b, 0), logic.less(a, b)])
+    # `x % d == 0` compiles to a comparison of x times the inverse of d, which wraps by design.
+    left, right = (cast(x, word) if _has_inverse(x, y) else view(x, word) for x, y in ((a, b), (b, a)))
+    return logic.less(left, right)
+
+
+def _has_inverse(product: Expr, bound: Expr) -> bool:
+    return bound.is_constant and any(abs(c) >> trailing_zeros(c) >= 1 << 22 for _, c in product.terms)
+
+
+# For each opcode: the number of source operands, and the result, or None if this form is not modelled.
+SEMANTICS: dict[str, tuple[int, Callable[..., Expr | None]]] = {
+    "add": (2, _add),
+    "sub": (2, _add),
+    "mul": (2, _mul),
+    "mad": (3, _mad),
+    "div": (2, _div),
+    "rem": (2, _rem),
+    "neg": (1, lambda instruction, a: -_number(a, word_of(instruction))),
+    "abs": (1, lambda instruction, a: arithmetic.absolute(_excused(view(a, word_of(instruction))))),
+    "min": (2, _extreme),
+    "max": (2, _extreme),
+    "and": (2, _bit_operation("and")),
+    "or": (2, _bit_operation("or")),
+    "xor": (2, _bit_operation("xor")),
+    "not": (1, _not),
+    "shl": (2, _shl),
+    "shr": (2, _shr),
+    "shf": (3, _shf),
+    "bfe": (3, _bfe),
+    "bfi": (4, _bfi),
+    "prmt": (3, _prmt),
+    "lop3": (4, _lop3),
+    "cvt": (1, _cvt),
+    "popc": (1, _count),
+    "clz": (1, _count),
+}
+_MODELLED_MODIFIERS = frozenset({"lo", "hi", "wide", "relu", "l", "r", "clamp", "wrap"})
+
+
+def compute(instruction: Instruction, operands: list[Expr]) -> Expr | None:
+    """The result of an instruction in `SEMANTICS`, or None if it has a modifier that is not modelled."""
+    allowed = ("sat",) if instruction.opcode == "cvt" else _MODELLED_MODIFIERS
+    if sum(modifier in allowed for modifier in instruction.modifiers) + len(instruction.types) != len(
+        instruction.modifiers
+    ):
+        return None
+    _, semantics = SEMANTICS[instruction.opcode]
+    parts, bits = instruction.types[-1].parts, word_of(instruction).bits
+    if parts == 1:
+        return semantics(instruction, *operands)
+    results = [semantics(instruction, *(field(x, i * bits, bits) for x in operands)) for i in range(parts)]
+    return None if None in results else pack([result for result in results if result is not None], bits)

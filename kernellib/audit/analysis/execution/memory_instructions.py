@@ -1,0 +1,258 @@
+"""Loads, stores, atomics and copies."""
+
+from collections.abc import Hashable
+
+from kernellib.audit.analysis.execution import warps
+from kernellib.audit.analysis.execution.global_memory import element_word, targets
+from kernellib.audit.analysis.execution.paths import choose
+from kernellib.audit.analysis.execution.results import UNBOUNDED, MemoryAccess, Read, Value
+from kernellib.audit.analysis.execution.state import State
+from kernellib.audit.analysis.symbolic import words
+from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, WRAP, ZERO, Expr, atoms_in, constant
+from kernellib.audit.analysis.symbolic.logic import all_of, is_condition, negate, nonnegative
+from kernellib.audit.analysis.symbolic.words import Word
+from kernellib.audit.findings import Operation
+from kernellib.audit.ptx.syntax import Address, Group, Instruction, Operand, PtxError, Register
+from kernellib.audit.records import TensorArgument
+
+# An index picked by comparing floats doubles in size at each step of a reduction, and only its bounds are of use.
+_MAX_INVENTED_ATOMS = 24
+Target = tuple[Expr, TensorArgument, Expr]
+
+
+def items(operand: Operand) -> tuple[Operand, ...]:
+    return operand.items if isinstance(operand, Group) else (operand,)
+
+
+def bounded(state: State, value: Value, origin: Hashable) -> Value:
+    """A value from another thread, or only its bounds if it has grown too large."""
+    expr = value.expr
+    limit = _MAX_INVENTED_ATOMS if expr.uses & INVENTED else state.options.max_crossing_atoms
+    if expr.is_per_thread or words.packed(expr) or len(atoms_in([expr])) <= limit:
+        return value
+    state.result.coarsened |= not expr.uses & INVENTED
+    return Value(state.lost(origin) if expr.uses & WRAP else state.invent(origin, expr.low, expr.high))
+
+
+def _shape(instruction: Instruction, n_operands: int, address_at: int) -> tuple[Address, int]:
+    """The address operand, and the bytes in one register of the access."""
+    operands = instruction.operands
+    address = operands[address_at] if len(operands) >= n_operands else None
+    if not isinstance(address, Address) or not instruction.types or instruction.types[-1].bits % 8:
+        raise PtxError(f"{instruction.mnemonic} needs a type and an address", instruction.ptx_line)
+    return address, instruction.types[-1].bits // 8
+
+
+def _record(
+    state: State,
+    instruction: Instruction,
+    operation: Operation,
+    address: Value,
+    nbytes: Expr,
+    mask: Value,
+    stored: tuple[Expr, ...] | None = None,
+) -> list[Target]:
+    """Note a global or generic access, and return the tensors that it may reach."""
+    reached = []
+    for condition, target, offset in targets(address.expr):
+        path = all_of([state.path, condition])
+        if isinstance(target, TensorArgument):
+            controls = (mask, *reversed(state.controls))
+            state.result.accesses.append(
+                MemoryAccess(
+                    instruction,
+                    operation,
+                    target,
+                    offset,
+                    nbytes,
+                    path,
+                    mask.expr,
+                    address,
+                    controls,
+                    state.passes,
+                    stored,
+                )
+            )
+            reached.append((condition, target, offset))
+            if operation != "load":
+                state.global_memory.note_write(target)
+        elif target is None:
+            reason = "the address derives from no tensor argument"
+            state.obstruct(instruction, reason, may_write=operation != "load", condition=all_of([condition, mask.expr]))
+        elif target == "shared" and operation != "load":
+            state.shared_memory.write(offset, nbytes.high, TRUE, None)
+    return reached
+
+
+def _loaded(
+    state: State, instruction: Instruction, address: Value, reached: list[Target], start: int, nbytes: int, mask: Expr
+) -> Value:
+    def invent(part: int, low: int, high: int) -> Expr:
+        return state.invent((instruction, start, part), low, high)
+
+    result = None if len(reached) == len(list(targets(address.expr))) else Value(state.lost((instruction, start)))
+    for condition, tensor, offset in reached:
+        expr = state.global_memory.read(tensor, offset + start, nbytes, invent)
+        read = Read(tensor, offset + start, all_of([state.path, condition, mask]), expr)
+        value = Value(expr, instruction, (address,), read=read if element_word(tensor) else None)
+        result = value if result is None else choose(condition, value, result)
+    assert result is not None
+    return result
+
+
+def load(state: State, instruction: Instruction) -> None:
+    operand, nbytes = _shape(instruction, 2, 1)
+    address, predicate = state.value(operand, instruction), state.predicate(instruction)
+    destinations, space = items(instruction.operands[0]), (*instruction.spaces, "global")[0]
+    word = Word(8 * nbytes, signed=instruction.types[-1].kind == "s")
+    reached = []
+    if space == "global":
+        reached = _record(state, instruction, "load", address, constant(nbytes * len(destinations)), predicate)
+    for i, destination in enumerate(destinations):
+        if not isinstance(destination, Register) or destination.name not in state.slice.needed:
+            continue
+        value = None
+        if space == "global":
+            value = _loaded(state, instruction, address, reached, i * nbytes, nbytes, predicate.expr)
+        elif space == "shared" and "shared::cluster" not in instruction.modifiers:
+            value = state.shared_memory.read(address.expr + i * nbytes, nbytes, all_of([state.path, predicate.expr]))
+            value = value and bounded(state, value, (instruction, i))
+        elif space == "param":
+            expr = state.constants.parameter(address.expr + i * nbytes, Word(word.bits, signed=True))
+            value = expr and Value(expr)
+        value = value or Value(state.lost((instruction, i)))
+        if destination.bits > word.bits:
+            extend = words.wrap if word.signed else words.cast
+            value = Value(extend(value.expr, word), instruction, (value,))
+        state.assign(instruction, destination, value)
+
+
+def store(state: State, instruction: Instruction) -> None:
+    operand, nbytes = _shape(instruction, 2, 0)
+    address, predicate = state.value(operand, instruction), state.predicate(instruction)
+    sources, space = items(instruction.operands[1]), (*instruction.spaces, "global")[0]
+    if space == "global":
+        stored = _stored(state, instruction, sources, nbytes)
+        _record(state, instruction, "store", address, constant(nbytes * len(sources)), predicate, stored)
+    elif "shared::cluster" in instruction.modifiers:
+        clobber_shared(state)
+    elif space == "shared":
+        guard = all_of([state.path, predicate.expr])
+        for i, source in enumerate(sources):
+            value = state.value(source, instruction, 8 * nbytes)
+            state.shared_memory.write(address.expr + i * nbytes, nbytes, guard, value)
+
+
+def _stored(
+    state: State, instruction: Instruction, sources: tuple[Operand, ...], nbytes: int
+) -> tuple[Expr, ...] | None:
+    if instruction not in state.slice.followed_stores:
+        return None
+    return tuple(state.value(source, instruction, 8 * nbytes).expr for source in sources)
+
+
+def atomic(state: State, instruction: Instruction) -> None:
+    """`atom` and `red`."""
+    first = int(instruction.opcode == "atom")
+    operand, nbytes = _shape(instruction, first + 2, first)
+    address, predicate = state.value(operand, instruction), state.predicate(instruction)
+    swaps = "cas" in instruction.modifiers and len(instruction.operands) > first + 2
+    sources = items(instruction.operands[first + 1 + swaps])
+    reached = []
+    if instruction.spaces[:1] == ("shared",):
+        state.shared_memory.write(address.expr, nbytes * len(sources), TRUE, None)
+    else:
+        stored = _stored(state, instruction, sources, nbytes)
+        reached = _record(state, instruction, "atomic", address, constant(nbytes * len(sources)), predicate, stored)
+    for i, destination in enumerate(items(instruction.operands[0]) if first else ()):
+        if reached:
+            value = _loaded(state, instruction, address, reached, i * nbytes, nbytes, predicate.expr)
+            value = Value(_before_own_addition(state, instruction, value.expr, reached), instruction, (address,))
+        else:
+            value = Value(state.data((instruction, i), 8 * nbytes))
+        state.assign(instruction, destination, value)
+
+
+def _before_own_addition(state: State, instruction: Instruction, old: Expr, reached: list[Target]) -> Expr:
+    """A counter's upper bound includes every addition, but `atom.add` returns it from before its own."""
+    stored = state.result.accesses[-1].stored
+    counted = len(reached) == 1 and reached[0][1].storage.address in state.options.final_ranges
+    if "add" not in instruction.modifiers or not counted or stored is None or stored[0].low <= 0:
+        return old
+    return state.invent((instruction, "before"), old.low, max(old.low, old.high - stored[0].low))
+
+
+def copy(state: State, instruction: Instruction) -> None:
+    """`cp.async` from global to shared memory. Bytes beyond the source size are not read, and become zero."""
+    operands = instruction.operands
+    if len(operands) < 3 or len(instruction.addresses) != 2:
+        raise PtxError(f"{instruction.mnemonic} needs two addresses and a size", instruction.ptx_line)
+    destination, source = (state.value(address, instruction) for address in instruction.addresses)
+    capacity = state.value(operands[2], instruction).expr.high
+    size = Value(constant(capacity))
+    if len(operands) > 3 + ("L2::cache_hint" in instruction.modifiers):
+        size = state.value(operands[3], instruction)
+        if isinstance(operands[3], Register) and operands[3].bits == 1 and is_condition(size.expr):
+            size = Value(negate(size.expr) * capacity, None, (size,))
+    predicate = state.predicate(instruction)
+    mask = Value(all_of([predicate.expr, nonnegative(size.expr - 1)]), None, (size, predicate))
+    all_or_nothing = size.expr is nonnegative(size.expr - 1) * capacity
+    reached = _record(state, instruction, "load", source, constant(capacity) if all_or_nothing else size.expr, mask)
+    if not state.slice.reads_shared:
+        return
+    word = element_word(reached[0][1]) if len(reached) == 1 else None
+    if word is None or not all_or_nothing or not word.bits // 8 <= capacity <= 16:
+        state.shared_memory.write(destination.expr, capacity, TRUE, None)
+        return
+    guard, nbytes = all_of([state.path, predicate.expr]), word.bits // 8
+    for start in range(0, capacity, nbytes):
+        value = _loaded(state, instruction, source, reached, start, nbytes, mask.expr)
+        state.shared_memory.write(destination.expr + start, nbytes, guard, choose(mask.expr, value, Value(ZERO)))
+
+
+def bulk_copy(state: State, instruction: Instruction) -> None:
+    """`cp.async.bulk` and `cp.reduce.async.bulk` of a plain run of bytes."""
+    if len(instruction.addresses) < 2 or len(instruction.spaces) != 2 or len(instruction.operands) < 3:
+        raise PtxError(f"{instruction.mnemonic} needs two addresses and a size", instruction.ptx_line)
+    size = words.wrap(state.value(instruction.operands[2], instruction, 32).expr, Word(32, signed=False))
+    predicate = state.predicate(instruction)
+    mask = Value(all_of([predicate.expr, nonnegative(size - 1)]), None, (predicate,))
+    operations: tuple[Operation, Operation] = ("store", "load")
+    for space, operand, operation in zip(instruction.spaces, instruction.addresses, operations, strict=False):
+        if space == "global":
+            _record(state, instruction, operation, state.value(operand, instruction), size, mask)
+        elif operation == "store":
+            clobber_shared(state)
+
+
+def matrix(state: State, instruction: Instruction) -> bool:
+    """`ldmatrix` and `stmatrix`. False if the shape is not modelled."""
+    loads, n_threads = instruction.opcode == "ldmatrix", state.constants.n_threads
+    operand, _ = _shape(instruction, 2, int(loads))
+    registers = items(instruction.operands[1 - loads])
+    if "m8n8" not in instruction.modifiers or not instruction.spaces or n_threads % 32 or len(registers) > 4:
+        return False
+    row = state.value(operand, instruction).expr
+    guard = all_of([state.path, state.predicate(instruction).expr])
+    for i, register in enumerate(registers):
+        pieces = warps.matrix_addresses(row, i, n_threads, transposed="trans" in instruction.modifiers)
+        nbytes = 4 // len(pieces)
+        if not loads:
+            value = state.value(register, instruction, 32)
+            for j, address in enumerate(pieces):
+                part = Value(words.field(value.expr, 16 * j, 8 * nbytes), None, (value,))
+                state.shared_memory.write(address, nbytes, guard, part)
+            continue
+        parts = [state.shared_memory.read(address, nbytes, guard) for address in pieces]
+        found = tuple(part for part in parts if part is not None)
+        if len(found) < len(parts):
+            value = Value(state.lost((instruction, i)))
+        else:
+            value = found[0] if len(found) == 1 else Value(words.pack([p.expr for p in found], 16), None, found)
+        state.assign(instruction, register, bounded(state, value, (instruction, i)))
+    return True
+
+
+def clobber_shared(state: State) -> None:
+    if state.path is not FALSE:
+        state.shared_memory.write(ZERO, UNBOUNDED, TRUE, None)

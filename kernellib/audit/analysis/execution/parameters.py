@@ -1,0 +1,116 @@
+"""The constants of a launch: special registers, parameters and the addresses of variables."""
+
+import math
+
+from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
+from kernellib.audit.analysis.symbolic.expression import ZERO, Expr, constant, make, symbol, table, trailing_zeros
+from kernellib.audit.analysis.symbolic.words import Word
+from kernellib.audit.ptx.syntax import Function, Module, PtxError
+from kernellib.audit.records import Launch, Storage, TensorArgument
+
+WARP_SIZE = 32
+# Parameters and shared and local variables each get this many bytes of their state space.
+_SLOT_BYTES = 1 << 20
+# Above the addresses that capture invents.
+_MODULE_VARIABLES = 1 << 58
+_WINDOWS = {"shared": 1 << 59, "local": 1 << 60, "param": 3 << 59, "const": 1 << 61}
+
+
+def pointer_to(tensor: TensorArgument) -> Expr:
+    """An atom and not a constant, so that an address shows which tensor it derives from."""
+    return make(
+        "pointer", (), tensor.address, tensor.address, _ByIdentity(tensor), zeros=trailing_zeros(tensor.address)
+    )
+
+
+def window(space: str) -> Expr:
+    """Where a state space other than global starts among generic addresses."""
+    return make("pointer", (), _WINDOWS[space], _WINDOWS[space], space, zeros=trailing_zeros(_WINDOWS[space]))
+
+
+class _ByIdentity:
+    """Hashing a tensor would hash its contents."""
+
+    def __init__(self, tensor: TensorArgument) -> None:
+        self.tensor = tensor
+
+    def __hash__(self) -> int:
+        return id(self.tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.tensor is self.tensor
+
+    def __str__(self) -> str:
+        return self.tensor.name
+
+
+class LaunchConstants:
+    def __init__(self, launch: Launch, module: Module, kernel: Function) -> None:
+        if len(launch.parameters) != len(kernel.parameters):
+            raise PtxError(
+                f"{kernel.name} declares {len(kernel.parameters)} parameters, "
+                f"but the launch passes {len(launch.parameters)}"
+            )
+        self._launch = launch
+        self.n_threads = math.prod(launch.block)
+        self.thread = table(range(self.n_threads))
+        self.programs = tuple(
+            symbol(f"program.{axis}", 0, size - 1).expr if size > 1 else ZERO
+            for axis, size in zip("xyz", launch.grid, strict=True)
+        )
+        self.special_registers = self._special_registers()
+        self.names: dict[str, Expr] = {}
+        for i, variable in enumerate(module.variables.values()):
+            self.names[variable.name] = constant((i + 1) * _SLOT_BYTES)
+            if variable.space == "global":
+                storage = Storage(_MODULE_VARIABLES + (i << 40), variable.nbytes)
+                tensor = TensorArgument(variable.name, storage, storage.address, "bytes", 1, (variable.nbytes,), (1,))
+                self.names[variable.name] = pointer_to(tensor)
+        self._first_parameter = len(module.variables) + 1
+        for i, parameter in enumerate(kernel.parameters):
+            self.names[parameter.name] = constant((self._first_parameter + i) * _SLOT_BYTES)
+
+    def _special_registers(self) -> dict[str, Expr]:
+        launch, threads = self._launch, range(self.n_threads)
+        registers = {"%laneid": table([thread % WARP_SIZE for thread in threads])}
+        for i, axis in enumerate("xyz"):
+            stride = math.prod(launch.block[:i])
+            registers[f"%tid.{axis}"] = table([thread // stride % launch.block[i] for thread in threads])
+            registers[f"%ntid.{axis}"] = constant(launch.block[i])
+            registers[f"%ctaid.{axis}"] = self.programs[i]
+            registers[f"%nctaid.{axis}"] = constant(launch.grid[i])
+        registers.update(self._cluster_registers())
+        return registers
+
+    def _cluster_registers(self) -> dict[str, Expr]:
+        cluster, rank, registers = self._launch.cluster, ZERO, {}
+        for i, axis in enumerate("xyz"):
+            registers[f"%clusterid.{axis}"] = divide(self.programs[i], cluster[i])
+            registers[f"%nclusterid.{axis}"] = constant(self._launch.grid[i] // cluster[i])
+            registers[f"%cluster_ctaid.{axis}"] = modulo(self.programs[i], cluster[i])
+            registers[f"%cluster_nctaid.{axis}"] = constant(cluster[i])
+            rank += modulo(self.programs[i], cluster[i]) * math.prod(cluster[:i])
+        return registers | {"%cluster_ctarank": rank, "%cluster_nctarank": constant(math.prod(cluster))}
+
+    def parameter(self, address: Expr, word: Word) -> Expr | None:
+        """What `ld.param` reads, or None if the address is not inside one of the kernel's parameters."""
+        slot, offset = divmod(address.constant, _SLOT_BYTES)
+        index = slot - self._first_parameter
+        if not address.is_constant or not 0 <= index < len(self._launch.parameters):
+            return None
+        data = self._launch.parameters[index][offset : offset + word.bits // 8]
+        if len(data) * 8 != word.bits:
+            return None
+        value = int.from_bytes(data, "little", signed=word.signed)
+        tensor = self._tensor_at(value, self._launch.parameter_names[index]) if word.bits == 64 else None
+        return constant(value) if tensor is None else pointer_to(tensor) + (value - tensor.address)
+
+    def _tensor_at(self, address: int, name: str) -> TensorArgument | None:
+        candidates = [
+            tensor
+            for tensor in self._launch.tensors
+            if tensor.address == address or 0 <= address - tensor.storage.address <= tensor.storage.nbytes
+        ]
+        best = max(candidates, key=lambda tensor: (tensor.name == name, tensor.address == address), default=None)
+        # An empty tensor's address may be 0, which is also an ordinary number.
+        return best if best is not None and (address != 0 or best.name == name) else None

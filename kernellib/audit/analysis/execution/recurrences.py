@@ -1,0 +1,155 @@
+"""Solve a loop's variables as functions of its iteration counter, or else bound them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kernellib.audit.analysis.execution.results import UNBOUNDED
+from kernellib.audit.analysis.proof.cases import refute
+from kernellib.audit.analysis.symbolic.arithmetic import modulo, multiply
+from kernellib.audit.analysis.symbolic.expression import WRAP, ZERO, Atom, Expr, constant
+from kernellib.audit.analysis.symbolic.logic import all_of, differs, less, select
+from kernellib.audit.analysis.symbolic.rewrite import intended, machine, substitution
+from kernellib.audit.analysis.symbolic.words import select_word
+
+_MAX_CYCLE = 512
+_PROOF_BUDGET = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """A register that is `initial + drift` when a pass starts, and `following` when it ends."""
+
+    register: str
+    initial: Expr
+    drift: Atom
+    following: Expr
+
+    @property
+    def step(self) -> Expr:
+        return self.following - self.initial - self.drift.expr
+
+
+@dataclass
+class Solution:
+    """Each solved register at the start of pass `counter`."""
+
+    forms: dict[Recurrence, Expr] = field(default_factory=dict)
+    # Those that only hold what the pass before computed, as a prefetch does.
+    lagging: set[Recurrence] = field(default_factory=set)
+    unsolved: list[Recurrence] = field(default_factory=list)
+    period: int = 1
+
+    def substitution(self) -> Callable[[Expr], Expr]:
+        return substitution({r.drift: form - r.initial for r, form in self.forms.items()})
+
+
+def solve(recurrences: list[Recurrence], counter: Atom) -> Solution:
+    solution = Solution(unsolved=list(recurrences))
+    progress = True
+    while progress:
+        progress, known = False, solution.substitution()
+        for recurrence in list(solution.unsolved):
+            open_bits = 0
+            for other in solution.unsolved:
+                open_bits |= other.drift.uses
+            following, step = known(recurrence.following), known(recurrence.step)
+            if not step.uses & (open_bits | counter.uses):
+                form = recurrence.initial + multiply(counter.expr, step)
+            elif not following.uses & open_bits:
+                form = lagged(recurrence.initial, following, counter)
+                solution.lagging.add(recurrence)
+            elif following.uses & (open_bits | counter.uses) == recurrence.drift.uses and (
+                cycle := _cycle(recurrence, following, counter)
+            ):
+                form, solution.period = cycle[0], math.lcm(solution.period, cycle[1])
+            else:
+                continue
+            solution.forms[recurrence] = form
+            solution.unsolved.remove(recurrence)
+            progress, known = True, solution.substitution()
+    return solution
+
+
+def lagged(initial: Expr, following: Expr, counter: Atom) -> Expr:
+    """`initial` in the first pass, and afterwards what `following` was one pass earlier."""
+    before = substitution({counter: counter.expr - 1})(following)
+    if substitution({counter: ZERO})(before) is initial:
+        return before
+    return select_word(less(counter.expr, 1), initial, before)
+
+
+def _cycle(recurrence: Recurrence, following: Expr, counter: Atom) -> tuple[Expr, int] | None:
+    """The form and period of a counter that goes round in equal steps, as a pipeline's stage does."""
+    values, current = [], recurrence.initial
+    while current.is_constant and len(values) < _MAX_CYCLE:
+        current = substitution({recurrence.drift: current - recurrence.initial})(following)
+        if current.is_constant and current.constant in values:
+            break
+        values.append(current.constant)
+    if not values or not current.is_constant or current.constant != values[0]:
+        return None
+    period, low = len(values), min(values)
+    step, phase = (max(values) - low) // max(period - 1, 1), 1 + values.index(low)
+    if values != [low + step * ((i - phase) % period) for i in range(1, period + 1)]:
+        return None
+    form = modulo(counter.expr - phase, period) * step + low
+    if recurrence.initial.constant != values[-1]:
+        form = select(less(counter.expr, 1), recurrence.initial, form)
+    return form, period
+
+
+def bound(
+    unsolved: list[Recurrence],
+    known: Callable[[Expr], Expr],
+    repeats: Expr,
+    last_pass: int,
+    invent: Callable[[Recurrence, int, int], Expr],
+) -> dict[Recurrence, Expr]:
+    """Over-approximate what has no closed form, as a running sum or by bounds that every pass preserves.
+
+    `repeats` holds whenever another pass follows. A variable whose update may wrap is left unbounded.
+    """
+    forms, ladders = {}, {}
+    numbers = [r.initial for r in unsolved if r.initial.high < 1 << 32]
+    for recurrence in unsolved:
+        step, initial, following = known(recurrence.step), recurrence.initial, known(recurrence.following)
+        if step.within(-1 << 63, 1 << 63) and not step.uses & WRAP:
+            drift = invent(recurrence, last_pass * min(step.low, 0), last_pass * max(step.high, 0))
+            forms[recurrence] = initial + drift
+        elif any(atom.op == "pointer" for atom, _ in initial.terms) or initial.uses & WRAP:
+            forms[recurrence] = initial + invent(recurrence, -UNBOUNDED, UNBOUNDED)
+        else:
+            lows = {initial.low, 0, -1, following.low, -UNBOUNDED, *(number.low for number in numbers)}
+            highs = {initial.high, following.high, (1 << 31) - 1, UNBOUNDED, *(number.high for number in numbers)}
+            ladders[recurrence] = (
+                sorted(low for low in lows if -UNBOUNDED <= low <= initial.low) or [-UNBOUNDED],
+                sorted((high for high in highs if initial.high <= high <= UNBOUNDED), reverse=True) or [UNBOUNDED],
+            )
+    while True:
+        forms |= {r: invent(r, lows[-1], highs[-1]) for r, (lows, highs) in ladders.items()}
+        assume = substitution({r.drift: form - r.initial for r, form in forms.items()})
+        given = intended(assume(known(repeats)))
+        weakened = [_weaken(assume(known(r.following)), given, *ladder) for r, ladder in ladders.items()]
+        if any(weakened):
+            continue
+        wrapping = [r for r, ladder in ladders.items() if _may_wrap(assume(known(r.following)), given)]
+        if not wrapping:
+            return forms
+        for recurrence in wrapping:
+            del ladders[recurrence]
+            forms[recurrence] = invent(recurrence, -UNBOUNDED, UNBOUNDED)
+
+
+def _weaken(following: Expr, given: Expr, lows: list[int], highs: list[int]) -> bool:
+    """Drop the tightest bound on each side if a pass may break it."""
+    value, weakened = intended(following), False
+    for ladder, broken in ((lows, less(value, lows[-1])), (highs, less(constant(highs[-1]), value))):
+        if len(ladder) > 1 and not refute(all_of([given, broken]), _PROOF_BUDGET):
+            ladder.pop()
+            weakened = True
+    return weakened
+
+
+def _may_wrap(following: Expr, given: Expr) -> bool:
+    return not refute(all_of([given, differs(machine(following), intended(following))]), _PROOF_BUDGET)

@@ -1,0 +1,107 @@
+"""What symbolic execution produces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from kernellib.audit.analysis.symbolic.expression import Atom, Expr
+from kernellib.audit.findings import Operation
+from kernellib.audit.ptx.flow import Loop
+from kernellib.audit.ptx.syntax import Instruction
+from kernellib.audit.records import SourceLine, TensorArgument
+
+# Wider than any word, so that viewing such a value as a word always leaves a possible wrap to account for.
+UNBOUNDED = 1 << 80
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """A load of the element `offset` bytes into a tensor, made if `guard` holds."""
+
+    tensor: TensorArgument
+    offset: Expr
+    guard: Expr
+    value: Expr
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    """A register's contents and how they came about, which is what blame follows."""
+
+    expr: Expr
+    # None where the value was only passed on: a constant, a merge of branches, a loop's variable.
+    instruction: Instruction | None = None
+    operands: tuple[Value, ...] = ()
+    # Set if the operands belong to another thread or iteration. It turns their expressions into this value's terms.
+    via: Callable[[Expr], Expr] | None = None
+    read: Read | None = None
+
+    def rewritten(self, rewrite: Callable[[Expr], Expr]) -> Value:
+        expr = rewrite(self.expr)
+        return self if expr is self.expr else Value(expr, None, (self,), rewrite)
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """The iteration in progress: a symbol, or a constant if the loop is unrolled."""
+
+    loop: SourceLine
+    index: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryAccess:
+    """One instruction's access to the bytes from `offset` on, counted from the start of the view."""
+
+    instruction: Instruction
+    operation: Operation
+    tensor: TensorArgument
+    offset: Expr
+    nbytes: Expr
+    # Whether the thread gets here, and whether the instruction's own predicate holds.
+    path: Expr
+    mask: Expr
+    address: Value
+    controls: tuple[Value, ...]
+    passes: tuple[Pass, ...]
+    # The registers stored, if the slice follows them.
+    stored: tuple[Expr, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LoopBound:
+    """Everything in and after a loop assumes that it repeats when `assumed` holds. The code tests `tested`."""
+
+    branch: Instruction
+    path: Expr
+    tested: Expr
+    assumed: Expr
+    controls: tuple[Value, ...]
+    passes: tuple[Pass, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Obstacle:
+    """Something that is not modelled. It matters only if `path` can hold."""
+
+    instruction: Instruction
+    path: Expr
+    reason: str
+    may_write: bool
+
+
+@dataclass
+class Execution:
+    programs: tuple[Expr, ...]
+    accesses: list[MemoryAccess] = field(default_factory=list)
+    loop_bounds: list[LoopBound] = field(default_factory=list)
+    obstacles: list[Obstacle] = field(default_factory=list)
+    # What is known of an unknown atom beyond its bounds.
+    facts: dict[Atom, Expr] = field(default_factory=dict)
+    # Loops whose variables or trip count have no closed form.
+    approximated: set[Loop] = field(default_factory=set)
+    # Whether a value that crossed threads was too large to keep, and only its bounds were.
+    coarsened: bool = False
+    # Addresses of the storages read after the kernel may have written them.
+    reread: set[int] = field(default_factory=set)

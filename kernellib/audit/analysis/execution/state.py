@@ -1,0 +1,103 @@
+"""What the instructions of one execution share: the launch, the memories and the place reached."""
+
+import time
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from kernellib.audit.analysis.execution.global_memory import GlobalMemory
+from kernellib.audit.analysis.execution.parameters import LaunchConstants
+from kernellib.audit.analysis.execution.paths import choose
+from kernellib.audit.analysis.execution.results import UNBOUNDED, Execution, Obstacle, Pass, Value
+from kernellib.audit.analysis.execution.shared_memory import SharedMemory
+from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, Expr, constant, unknown
+from kernellib.audit.analysis.symbolic.logic import all_of, is_condition, negate, nonnegative
+from kernellib.audit.analysis.symbolic.words import Word
+from kernellib.audit.ptx.flow import Loop
+from kernellib.audit.ptx.slicing import Slice
+from kernellib.audit.ptx.syntax import Address, Immediate, Instruction, Module, Name, Operand, PtxError, Register
+
+
+@dataclass(frozen=True)
+class Options:
+    followed_stores: frozenset[Instruction] = frozenset()
+    final_ranges: Mapping[int, tuple[int, int]] = field(default_factory=dict)
+    # Loops to step through pass by pass, where a summary was too coarse.
+    unrolled: frozenset[Loop] = frozenset()
+    # A value that crosses threads keeps only its bounds once it has more atoms than this.
+    max_crossing_atoms: int = 96
+
+
+class State:
+    def __init__(
+        self, module: Module, constants: LaunchConstants, slice_: Slice, options: Options, deadline: float
+    ) -> None:
+        self.module, self.constants, self.slice, self.options = module, constants, slice_, options
+        self.deadline = deadline
+        self.result = Execution(constants.programs)
+        self.global_memory = GlobalMemory(options.final_ranges)
+        self.shared_memory = SharedMemory(constants.n_threads)
+        self.registers: dict[str, Value] = {}
+        self.path: Expr = TRUE
+        self.controls: tuple[Value, ...] = ()
+        self.passes: tuple[Pass, ...] = ()
+        self.n_executed = 0
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise TimeoutError
+
+    def invent(self, origin: Hashable, low: int, high: int) -> Expr:
+        """A value that may differ in every thread and iteration."""
+        return unknown(origin, (self.constants.thread, *(p.index for p in self.passes)), low, high)
+
+    def data(self, origin: Hashable, bits: int) -> Expr:
+        """Any word that no integer arithmetic of the kernel produced, such as a float."""
+        if bits == 1:
+            return nonnegative(self.invent(origin, -1, 0))
+        word = Word(bits or 64, signed=True)
+        return self.invent(origin, word.low, word.high)
+
+    def lost(self, origin: Hashable) -> Expr:
+        """An integer that could not be followed. It may already have wrapped, so it is not known to fit a word."""
+        return self.invent(origin, -UNBOUNDED, UNBOUNDED)
+
+    def value(self, operand: Operand, instruction: Instruction, bits: int = 64) -> Value:
+        if isinstance(operand, Register):
+            value = self.registers.get(operand.name) or self._undefined(operand)
+            if bits == 1 and not is_condition(value.expr):
+                value = Value(nonnegative(value.expr - 1), None, (value,))
+            return Value(negate(value.expr), None, (value,)) if operand.negated else value
+        if isinstance(operand, Immediate):
+            if bits == 1:
+                return Value(TRUE if operand.value else FALSE)
+            return Value(constant(Word(bits, signed=True).reduce(operand.value)))
+        if isinstance(operand, Name):
+            return Value(self.constants.names.get(operand.name) or self.data(operand.name, 64))
+        if isinstance(operand, Address):
+            base = self.value(operand.base, instruction)
+            return Value(base.expr + operand.offset, None, (base,)) if operand.offset else base
+        raise PtxError(f"{instruction.mnemonic} takes no list of operands there", instruction.ptx_line)
+
+    def _undefined(self, register: Register) -> Value:
+        special = self.constants.special_registers.get(register.name)
+        return Value(special or self.data(register.name, register.bits or 32))
+
+    def predicate(self, instruction: Instruction) -> Value:
+        return self.value(instruction.guard, instruction, 1) if instruction.guard else Value(TRUE)
+
+    def assign(self, instruction: Instruction, register: Operand, value: Value) -> None:
+        if not isinstance(register, Register):
+            raise PtxError(f"the result of {instruction.mnemonic} must be a register", instruction.ptx_line)
+        if instruction.guard is not None:
+            predicate = self.predicate(instruction)
+            before = self.registers.get(register.name) or Value(self.data((instruction, register), register.bits))
+            value = choose(predicate.expr, value, before)
+            value = Value(value.expr, None, (value, predicate))
+        self.registers[register.name] = value
+
+    def obstruct(self, instruction: Instruction, reason: str, *, may_write: bool, condition: Expr = TRUE) -> None:
+        path = all_of([self.path, self.predicate(instruction).expr, condition])
+        if path is not FALSE:
+            self.result.obstacles.append(Obstacle(instruction, path, reason, may_write))
+            if may_write:
+                self.global_memory.note_write(None)

@@ -1,0 +1,24 @@
+"""Where a tensor's bytes lie. Offsets count bytes from the start of the view."""
+
+from kernellib.audit.analysis.symbolic.expression import Expr
+from kernellib.audit.analysis.symbolic.logic import at_least, less
+from kernellib.audit.records import TensorArgument
+
+
+def storage_extent(tensor: TensorArgument) -> tuple[int, int]:
+    """The first offset inside the storage, and the first after it."""
+    start = tensor.storage.address - tensor.address
+    return start, start + tensor.storage.nbytes
+
+
+def view_extent(tensor: TensorArgument) -> tuple[int, int]:
+    """From the view's lowest element to just after its highest. Gaps between its rows count as inside."""
+    if 0 in tensor.shape:
+        return 0, 0
+    reaches = [(size - 1) * stride * tensor.itemsize for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + tensor.itemsize
+
+
+def ways_out(offset: Expr, nbytes: Expr, extent: tuple[int, int]) -> tuple[Expr, Expr]:
+    """The conditions that an access ends after the extent, and that it starts before it."""
+    return at_least(offset + nbytes, extent[1] + 1), less(offset, extent[0])

@@ -1,0 +1,71 @@
+"""Follow one thread at one point, with one value for each address that it reads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kernellib.audit.analysis.proof.cases import refute
+from kernellib.audit.analysis.symbolic.contents import Span
+from kernellib.audit.analysis.symbolic.expression import TRUE, Atom, Expr, constant
+from kernellib.audit.analysis.symbolic.logic import negate
+from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, intended, machine, rebuild
+
+_PROOF_BUDGET = 16
+
+
+@dataclass(frozen=True)
+class Point:
+    thread: int
+    values: Mapping[Atom, int]
+
+
+def plainest(atom: Atom) -> int:
+    """The value nearest to 0."""
+    return min(max(0, atom.low), atom.high)
+
+
+class Replay:
+    def __init__(self, point: Point) -> None:
+        self.thread = point.thread
+        self._values = point.values
+        self._memory: dict[tuple[Span, Expr], int] = {}
+        self._real = Rewrite(self._resolve_real, lambda _: True)
+        self._complete = Rewrite(self._resolve_any, lambda _: True)
+
+    def confirms(self, claim: Expr) -> bool:
+        """Whether the claim holds here whatever the values that are only bounded turn out to be."""
+        residue = self._real(claim)
+        return residue is TRUE or refute(negate(residue), _PROOF_BUDGET)
+
+    def machine(self, expr: Expr) -> int:
+        return self._complete(machine(expr)).constant
+
+    def intended(self, expr: Expr) -> int:
+        return self._complete(intended(expr)).constant
+
+    def _resolve_real(self, atom: Atom, args: Arguments) -> Expr:
+        return rebuild(atom, args) if _is_invented(atom) else self._resolve_any(atom, args)
+
+    def _resolve_any(self, atom: Atom, args: Arguments) -> Expr:
+        if atom.op == "table":
+            return constant(atom.data[self.thread])
+        if atom.op == "pointer":
+            return constant(atom.low)
+        value = self._values.get(atom, plainest(atom))
+        if atom.op == "load":
+            if not args[0].is_constant:
+                return rebuild(atom, args)
+            return constant(self._memory.setdefault((atom.data, args[0]), value))
+        if atom.op in ("symbol", "unknown"):
+            return constant(value)
+        rebuilt = rebuild(atom, args)
+        if atom.op == "pack" and all(part.is_constant for part in args):
+            return constant(sum(part.constant % (1 << atom.data) << (i * atom.data) for i, part in enumerate(args)))
+        return rebuilt
+
+
+def _is_invented(atom: Atom) -> bool:
+    return atom.op == "unknown" or (atom.op == "load" and not atom.data.attained)
+
+
+def invented(variables: list[Atom]) -> list[Atom]:
+    return [atom for atom in variables if _is_invented(atom)]

@@ -1,0 +1,117 @@
+"""Look for points at which a condition holds, by trying corners and random points, or all of them."""
+
+import math
+import random
+import time
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from kernellib.audit.analysis.proof.cases import survivors
+from kernellib.audit.analysis.proof.evaluation import VARIABLES, Evaluator, distinct_threads, dtype_for, variables_in
+from kernellib.audit.analysis.proof.replay import Point, invented, plainest
+from kernellib.audit.analysis.symbolic.expression import Atom, Expr, atoms_in
+
+_CANDIDATES = 6
+_PROBES = 64
+# Points times threads: in one array, and in one enumeration, which then takes about a second.
+_CELLS_PER_CHUNK = 1 << 17
+_MAX_CELLS = 1 << 24
+_CASES_PER_CHUNK = 48
+_NONLINEAR = ("lookup", "mul", "div", "mod", "pow2", "and", "or", "xor", "cast", "pack")
+
+
+def _draw(atom: Atom, n_points: int, generator: random.Random) -> np.ndarray:
+    """Faults gather at the ends of ranges, so most draws are there. The first two points are the extreme corners."""
+    low, high = atom.low, atom.high
+    choices = (low, low, high, high, high, max(low, high - 1), min(high, low + 1), plainest(atom))
+    values = [high, low]
+    while len(values) < n_points:
+        pick = generator.randrange(len(choices) + 4)
+        span = high - low if pick % 2 else min(high - low, 1 << generator.randrange((high - low).bit_length() + 1))
+        values.append(choices[pick] if pick < len(choices) else low + generator.randint(0, span))
+    return np.array(values, dtype_for(atom))
+
+
+def sample(claim: Expr, n_points: int, pinned: Mapping[Atom, int] | None = None) -> list[Point]:
+    """Some points at which the claim holds. Those at which it seems to hold for any invented value come first."""
+    generator, variables, threads = random.Random(0), variables_in([claim]), distinct_threads([claim])
+    columns = {atom: _draw(atom, n_points, generator) for atom in variables}
+    columns |= {atom: np.full(n_points, value, dtype_for(atom)) for atom, value in (pinned or {}).items()}
+    holds = _holds(claim, columns, threads, n_points)
+    score = holds.astype(int)
+    if (doubtful := invented(variables)) and holds.any():
+        for pick in (plainest, lambda atom: atom.low, lambda atom: atom.high):
+            others = {atom: np.array([pick(atom)], dtype_for(atom)) for atom in doubtful}
+            score += holds & _holds(claim, columns | others, threads, n_points)
+    rows = [row for row in np.argsort(-score.max(axis=1), kind="stable")[:_CANDIDATES] if holds[row].any()]
+    return [
+        Point(int(threads[score[row].argmax()]), {atom: int(column[row]) for atom, column in columns.items()})
+        for row in rows
+    ]
+
+
+def _holds(claim: Expr, columns: Mapping[Atom, np.ndarray], threads: np.ndarray, n_points: int) -> np.ndarray:
+    return np.broadcast_to(Evaluator(columns, threads)(claim) != 0, (n_points, len(threads)))
+
+
+def earliest(claim: Expr, point: Point) -> Point:
+    """Move each variable in turn towards 0 while the claim holds, so that a report shows where the trouble starts."""
+    values, thread, threads = dict(point.values), point.thread, distinct_threads([claim])
+    doubtful = invented(list(values))
+    for atom in (atom for atom in variables_in([claim]) if atom not in doubtful):
+        near = plainest(atom)
+        while True:
+            distance = values[atom] - near
+            probes = list(dict.fromkeys(near + distance * i // _PROBES for i in range(_PROBES + 1)))
+            columns = {other: np.array([value], dtype_for(other)) for other, value in values.items()}
+            holds = _holds(claim, columns | {atom: np.array(probes, dtype_for(atom))}, threads, len(probes))
+            first = int(holds.any(axis=1).argmax())
+            if not holds[first].any():
+                break
+            values[atom], thread = probes[first], int(threads[holds[first].argmax()])
+            if first == 0 or abs(distance) <= _PROBES:
+                break
+            near = probes[first - 1]
+    return Point(thread, values)
+
+
+def enumerations(claim: Expr) -> Iterator[list[Atom]]:
+    """Ever larger sets of variables that are few enough to try every value of, and that elimination handles badly."""
+    atoms = atoms_in([claim], lambda atom: atom.op not in VARIABLES)
+    room, chosen = _MAX_CELLS // len(distinct_threads([claim])), []
+    for roots in (
+        [atom.expr for atom in atoms if atom.op == "lookup"],
+        [atom.expr for atom in atoms if atom.op in _NONLINEAR],
+        [claim],
+    ):
+        before = len(chosen)
+        for atom in sorted(variables_in(roots), key=_n_values):
+            if atom not in chosen and _n_values(atom) <= room:
+                chosen.append(atom)
+                room //= _n_values(atom)
+        if len(chosen) > before:
+            yield list(chosen)
+
+
+def _n_values(atom: Atom) -> int:
+    return atom.high - atom.low + 1
+
+
+def enumerate_values(claim: Expr, variables: list[Atom], deadline: float) -> dict[Atom, int] | None:
+    """None if the claim is refuted for all values of the variables. Otherwise values for which it is not."""
+    threads, total = distinct_threads([claim]), math.prod(map(_n_values, variables))
+    chunk = max(1, _CELLS_PER_CHUNK // len(threads))
+    for start in range(0, total, chunk):
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        positions = np.arange(start, min(start + chunk, total))
+        digits = np.unravel_index(positions, [_n_values(atom) for atom in variables])
+        columns = {
+            atom: digit.astype(dtype_for(atom)) + atom.low for atom, digit in zip(variables, digits, strict=True)
+        }
+        alive = survivors(claim, Evaluator(columns, threads), _CASES_PER_CHUNK, deadline)
+        if np.any(alive):
+            row = np.broadcast_to(alive, (len(positions), len(threads))).any(axis=1).argmax()
+            return {atom: int(column[row]) for atom, column in columns.items()}
+    return None

@@ -1,0 +1,1 @@
+"""Exact integer expressions that simplify themselves and know their own bounds."""

@@ -1,0 +1,113 @@
+"""Rebuild expressions with some atoms replaced, simplifying on the way."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from kernellib.audit.analysis.symbolic import arithmetic, contents, logic, words
+from kernellib.audit.analysis.symbolic.bitwise import bitwise
+from kernellib.audit.analysis.symbolic.expression import (
+    ONE,
+    THREAD,
+    WRAP,
+    ZERO,
+    Atom,
+    Expr,
+    atoms_in,
+    linear,
+    remembered,
+    table,
+    unknown,
+)
+
+Arguments = tuple[Expr, ...]
+
+_BUILDERS: dict[str, Callable[[Atom, Arguments], Expr]] = {
+    "unknown": lambda atom, args: unknown(atom.data, args, atom.low, atom.high),
+    "load": lambda atom, args: contents.load(atom.data, *args),
+    "lookup": lambda atom, args: contents.lookup(atom.data, *args),
+    "ge": lambda _, args: logic.nonnegative(*args),
+    "eq": lambda _, args: logic.is_zero(*args),
+    "all": lambda _, args: logic.all_of(args),
+    "select": lambda _, args: words.select_word(*args),
+    "mul": lambda _, args: arithmetic.multiply(*args),
+    "div": lambda _, args: arithmetic.divide(args[0], arithmetic.maximum(args[1], ONE)),
+    "mod": lambda _, args: arithmetic.modulo(args[0], arithmetic.maximum(args[1], ONE)),
+    "min": lambda _, args: arithmetic.minimum(*args),
+    "max": lambda _, args: arithmetic.maximum(*args),
+    "pow2": lambda _, args: arithmetic.power_of_two(arithmetic.maximum(args[0], ZERO)),
+    "and": lambda _, args: bitwise("and", *args),
+    "or": lambda _, args: bitwise("or", *args),
+    "xor": lambda _, args: bitwise("xor", *args),
+    "wrap": lambda atom, args: words.wrap(args[0], atom.data),
+    "cast": lambda atom, args: words.cast(args[0], atom.data),
+    "pack": lambda atom, args: words.pack(args, atom.data),
+}
+
+
+def rebuild(atom: Atom, args: Arguments) -> Expr:
+    return atom.expr if args == atom.args else _BUILDERS[atom.op](atom, args)
+
+
+class Rewrite:
+    """Calls `replace(atom, rewritten arguments)` from the leaves up, once for each atom that `concerns` it."""
+
+    def __init__(self, replace: Callable[[Atom, Arguments], Expr], concerns: Callable[[Atom], bool]) -> None:
+        self._replace = replace
+        self._concerns = concerns
+        self._done: dict[Atom, Expr] = {}
+
+    def __call__(self, expr: Expr) -> Expr:
+        # Not recursive: an unrolled loop nests atoms deeper than Python's stack allows.
+        for atom in atoms_in([expr], self._is_pending):
+            if self._is_pending(atom):
+                self._done[atom] = self._replace(atom, tuple([self._combine(argument) for argument in atom.args]))
+        return self._combine(expr)
+
+    def _is_pending(self, atom: Atom) -> bool:
+        return atom not in self._done and self._concerns(atom)
+
+    def _combine(self, expr: Expr) -> Expr:
+        constant, terms, changed = expr.constant, [], False
+        for atom, coefficient in expr.terms:
+            replacement = self._done.get(atom, atom.expr)
+            changed |= replacement is not atom.expr
+            constant += coefficient * replacement.constant
+            terms += [(inner, coefficient * c) for inner, c in replacement.terms]
+        return linear(constant, terms) if changed else expr
+
+
+def substitution(values: Mapping[Atom, Expr]) -> Rewrite:
+    """Replace symbols."""
+    bits = 0
+    for symbol in values:
+        bits |= symbol.uses
+    return Rewrite(
+        lambda atom, args: values[atom] if atom in values else rebuild(atom, args), lambda atom: bool(atom.uses & bits)
+    )
+
+
+def from_threads(sources: Sequence[int]) -> Rewrite:
+    """Give thread t the value that thread `sources[t]` has."""
+
+    def replace(atom: Atom, args: Arguments) -> Expr:
+        return table([atom.data[source] for source in sources]) if atom.op == "table" else rebuild(atom, args)
+
+    return remembered(("threads", *sources), lambda: Rewrite(replace, lambda atom: bool(atom.uses & THREAD)))
+
+
+def _reading(expr: Expr, read: Callable[[Expr, words.Word], Expr]) -> Expr:
+    def replace(atom: Atom, args: Arguments) -> Expr:
+        return read(args[0], atom.data) if atom.op == "wrap" else rebuild(atom, args)
+
+    if not expr.uses & WRAP:
+        return expr
+    return remembered(read, lambda: Rewrite(replace, lambda atom: bool(atom.uses & WRAP)))(expr)
+
+
+def machine(expr: Expr) -> Expr:
+    """What the GPU computes."""
+    return _reading(expr, words.cast)
+
+
+def intended(expr: Expr) -> Expr:
+    """What it would compute if no word overflowed."""
+    return _reading(expr, words.intended_reading)

@@ -1,0 +1,169 @@
+"""Where exact integers meet machine words.
+
+A register holds the exact result of its arithmetic, of which the machine keeps the low bits. Sums and products need
+no more than that. An extension, comparison, division or right shift gives the bits a sign, and so *views* the value
+as a word. If it may not fit, the view is a `wrap` atom, which has two readings: the machine's and the intended one.
+A `cast` atom is the same reduction done on purpose, and has only the machine's reading.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
+from kernellib.audit.analysis.symbolic.expression import (
+    MULTIPLIED,
+    SCRAMBLED,
+    WRAP,
+    ZERO,
+    Atom,
+    Expr,
+    constant,
+    make,
+    trailing_zeros,
+    without_pointers,
+)
+from kernellib.audit.analysis.symbolic.logic import between, select, two_valued
+
+# The smallest multipliers in common hashes and generators are near 2^16 (65,599 in sdbm; 69,069 in VAX's).
+_SMALLEST_HASH_MULTIPLIER = 1 << 16
+
+
+class Word(NamedTuple):
+    bits: int
+    signed: bool
+
+    @property
+    def low(self) -> int:
+        return -1 << (self.bits - 1) if self.signed else 0
+
+    @property
+    def high(self) -> int:
+        return self.low + (1 << self.bits) - 1
+
+    @property
+    def lowest_intended(self) -> int:
+        """Compilers test `0 <= x < n` with one unsigned comparison, so a negative value read as unsigned is no wrap."""
+        return -1 << (self.bits - 1)
+
+    def reduce(self, value: int) -> int:
+        return (value - self.low) % (1 << self.bits) + self.low
+
+    def __str__(self) -> str:
+        return f"{'int' if self.signed else 'uint'}{self.bits}"
+
+
+def cast(expr: Expr, word: Word) -> Expr:
+    """The value that the machine reads, where any difference is meant."""
+    expr = _unpacked(expr, word, exact=False)
+    if expr.within(word.low, word.high):
+        return expr
+    expr = without_pointers(expr)
+    period = (expr.low - word.low) >> word.bits
+    if expr.is_per_thread or two_valued(expr) or period == (expr.high - word.low) >> word.bits:
+        return modulo(expr - word.low, 1 << word.bits) + word.low
+    if (atom := expr.atom) is not None and atom.op == "cast" and atom.data.bits >= word.bits:
+        return cast(atom.args[0], word)
+    return make("cast", (expr,), word.low, word.high, word, _marks(expr), min(expr.zeros, word.bits))
+
+
+def wrap(expr: Expr, word: Word) -> Expr:
+    """The value that the machine reads, where a difference would be an overflow."""
+    expr = _unpacked(expr, word, exact=True)
+    if expr.within(word.low, word.high):
+        return expr
+    for atom, coefficient in expr.terms:
+        if atom.op in ("cast", "wrap") and atom.data.bits >= word.bits:
+            if atom.op == "wrap" or atom.args[0].within(atom.data.lowest_intended, atom.data.high):
+                return wrap(expr + (atom.args[0] - atom.expr) * coefficient, word)
+            if expr is atom.expr:
+                return cast(expr, word)
+    if expr.within(word.lowest_intended, word.high) or _is_bit_pattern(expr, word):
+        return cast(expr, word)
+    # The bounds hold under both readings, so that no simplification hides a difference between them.
+    low, high = min(word.low, expr.low), max(word.high, expr.high)
+    return make("wrap", (expr,), low, high, word, WRAP | _marks(expr), min(expr.zeros, word.bits))
+
+
+def intended_reading(expr: Expr, word: Word) -> Expr:
+    if word.signed:
+        return expr
+    if expr.high <= word.high and expr.low >= word.lowest_intended:
+        return cast(expr, word)
+    return expr + between(expr, word.lowest_intended, -1) * (1 << word.bits)
+
+
+def has_hash_multiplier(expr: Expr) -> bool:
+    return any(abs(c) >> trailing_zeros(c) >= _SMALLEST_HASH_MULTIPLIER for _, c in expr.terms)
+
+
+def _marks(expr: Expr) -> int:
+    return MULTIPLIED if has_hash_multiplier(expr) else 0
+
+
+def _is_bit_pattern(expr: Expr, word: Word) -> bool:
+    """A hash that has been reduced to a smaller range is a quantity again, and can overflow like any other."""
+    return any(atom.uses & SCRAMBLED and atom.high - atom.low >= 1 << (word.bits - 1) for atom, _ in expr.terms)
+
+
+def pack(parts: Sequence[Expr], part_bits: int) -> Expr:
+    """Several values side by side in one register, lowest first."""
+    if all(part is divide(parts[0], 1 << (i * part_bits)) for i, part in enumerate(parts) if i):
+        return parts[0]
+    if all(part.is_constant and part.within(-1 << (part_bits - 1), (1 << part_bits) - 1) for part in parts):
+        return _concatenated(parts, part_bits, cast(parts[-1], Word(part_bits, True)))
+    return make("pack", tuple(parts), 0, (1 << (part_bits * len(parts))) - 1, part_bits, SCRAMBLED)
+
+
+def packed(expr: Expr) -> Atom | None:
+    atom = expr.atom
+    return atom if atom is not None and atom.op == "pack" else None
+
+
+def field(expr: Expr, start: int, bits: int) -> Expr:
+    """A value whose low `bits` bits are those of `expr` from bit `start` on. A packed part comes back whole."""
+    atom = packed(expr)
+    if atom is None:
+        return divide(expr, 1 << start) if start else expr
+    first, inner_start = divmod(start, atom.data)
+    if inner_start + bits <= atom.data and first < len(atom.args):
+        return field(atom.args[first], inner_start, bits)
+    if inner_start == 0 and bits % atom.data == 0 and first + bits // atom.data <= len(atom.args):
+        return pack(atom.args[first : first + bits // atom.data], atom.data)
+    return divide(expr, 1 << start)
+
+
+def select_word(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    """`select` that keeps packed parts apart."""
+    atom = packed(chosen) or packed(otherwise)
+    if atom is None or condition.is_constant:
+        return select(condition, chosen, otherwise)
+    starts = range(0, atom.data * len(atom.args), atom.data)
+    parts = [select_word(condition, _part(chosen, s, atom.data), _part(otherwise, s, atom.data)) for s in starts]
+    return pack(parts, atom.data)
+
+
+def _part(expr: Expr, start: int, bits: int) -> Expr:
+    if expr.is_constant:
+        return constant(Word(bits, True).reduce(expr.constant >> start))
+    return field(expr, start, bits) if packed(expr) else cast(field(expr, start, bits), Word(bits, True))
+
+
+def _unpacked(expr: Expr, word: Word, *, exact: bool) -> Expr:
+    """Turn the packed parts that a word covers into arithmetic."""
+    atom = packed(expr)
+    if atom is None:
+        return expr
+    if word.bits <= atom.data:
+        return _unpacked(atom.args[0], word, exact=exact)
+    count, spare_bits = divmod(word.bits, atom.data)
+    if spare_bits or count > len(atom.args):
+        return expr
+    top = (wrap if exact else cast)(atom.args[count - 1], Word(atom.data, word.signed))
+    return _concatenated(atom.args[:count], atom.data, top, exact=exact)
+
+
+def _concatenated(parts: Sequence[Expr], part_bits: int, top: Expr, *, exact: bool = False) -> Expr:
+    total = ZERO
+    for i, part in enumerate(parts[:-1]):
+        total += (wrap if exact else cast)(part, Word(part_bits, False)) * (1 << (i * part_bits))
+    return total + top * (1 << ((len(parts) - 1) * part_bits))

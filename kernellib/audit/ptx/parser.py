@@ -1,0 +1,226 @@
+"""Turn PTX text into a `Module`."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from kernellib.audit.ptx.operands import parse_operands
+from kernellib.audit.ptx.syntax import (
+    Function,
+    Immediate,
+    Instruction,
+    Location,
+    Module,
+    Name,
+    Operand,
+    PtxError,
+    Register,
+    Variable,
+    parse_type,
+)
+from kernellib.audit.records import SourceLine
+
+_COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_FILE = re.compile(r'^\s*?\.file\s+(\d+)\s+"([^"\n]*)"(?:\s+"([^"\n]*)")?', re.MULTILINE)
+_LOC = re.compile(r"\.loc\s+(\d+)\s+(\d+)\s+(\d+)(?:.*inlined_at\s+(\d+)\s+(\d+)\s+(\d+))?")
+_STATEMENT = re.compile(
+    r"""\s*(?:
+        (?P<line>\.(?:loc|file|version|target|address_size)\b[^\n]*)
+      | (?P<section>\.section\b[^{]*\{[^}]*\})
+      | (?P<brace>[{}])
+      | (?P<label>[\w$%]+)\s*:(?!:)
+      | (?P<header>(?:\.(?:visible|extern|weak)\s+)*\.(?:entry|func)\b[^{;]*)
+      | (?P<plain>[^;]*);
+    )""",
+    re.VERBOSE,
+)
+_HEADER = re.compile(r"\.(entry|func)\s*(?:\([^)]*\)\s*)?([\w$]+)\s*(?:\(([^)]*)\))?")
+_INSTRUCTION = re.compile(r"(?:@\s*(!?)\s*([%\w$]+)\s+)?([a-z]\w*(?:\.[\w:]+)*)(?![\w.])(.*)", re.DOTALL)
+_DECLARATION = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([^=]*)")
+_DECLARED_NAME = re.compile(r"([%\w$]+)\s*(?:<(\d{1,9})>)?((?:\s*\[\s*\d{0,18}\s*\])*)")
+_WARP_SIZE = 32
+
+
+@lru_cache(maxsize=64)
+def parse(text: str) -> Module:
+    """Raises `PtxError` if the text is malformed. Instructions are not checked against the instruction set."""
+    return _Parser(text).module()
+
+
+@dataclass
+class _Scope:
+    """Inline assembly reuses the names of registers and labels in `{ }`, so names get the scope's suffix."""
+
+    suffix: str
+    # Each register's width. `.reg .b32 r<8>` declares r0 to r7, and is kept as "r<>".
+    registers: dict[str, int] = field(default_factory=dict)
+    labels: set[str] = field(default_factory=set)
+
+    def width(self, name: str) -> int | None:
+        family = name.rstrip("0123456789")
+        return self.registers.get(name) or (self.registers.get(f"{family}<>") if family != name else None)
+
+
+@dataclass
+class _Body:
+    """Instructions stay text until the function ends, since a branch may name a label further down."""
+
+    name: str
+    is_entry: bool
+    parameters: tuple[Variable, ...]
+    statements: list[tuple[str, int, Location | None, tuple[_Scope, ...]]] = field(default_factory=list)
+    labels: dict[str, int] = field(default_factory=dict)
+
+
+class _Parser:
+    def __init__(self, text: str) -> None:
+        self._text = _COMMENT_OR_STRING.sub(_without_comment, text.rstrip("\0")).rstrip()
+        self._files = {int(n): f"{a}/{b}" if b else a for n, a, b in _FILE.findall(self._text)}
+        self._functions: dict[str, Function] = {}
+        self._variables: dict[str, Variable] = {}
+        self._body: _Body | None = None
+        self._scopes: tuple[_Scope, ...] = ()
+        self._location: Location | None = None
+        self._callers: dict[tuple[str, ...], tuple[SourceLine, ...]] = {}
+        self._line = 1
+
+    def module(self) -> Module:
+        if not self._text.lstrip().startswith(".version"):
+            raise PtxError("it does not start with .version", 1)
+        position = counted = 0
+        while position < len(self._text):
+            match = _STATEMENT.match(self._text, position)
+            if match is None or match.lastgroup is None:
+                raise PtxError("the text ends inside a statement", self._text.count("\n") + 1)
+            start = match.start(match.lastgroup)
+            self._line += self._text.count("\n", counted, start)
+            position, counted = match.end(), start
+            self._statement(match.lastgroup, match[match.lastgroup], start)
+        if self._body is not None:
+            raise PtxError(f"the body of {self._body.name} is not closed", self._line)
+        return Module(self._functions, self._variables)
+
+    def _statement(self, kind: str, text: str, position: int) -> None:
+        if kind == "line" and text.startswith(".loc"):
+            self._locate(text)
+        elif kind == "header":
+            self._begin_function(text)
+        elif kind == "brace" and text == "{":
+            self._open_scope(position)
+        elif kind == "brace":
+            self._close_scope()
+        elif kind == "label":
+            body = self._current_body(f"label {text}")
+            self._scopes[-1].labels.add(text)
+            body.labels[text + self._scopes[-1].suffix] = len(body.statements)
+        elif kind == "plain" and text.startswith("."):
+            self._declare(text)
+        elif kind == "plain" and text:
+            body = self._current_body(repr(text[:40]))
+            body.statements.append((text, self._line, self._location, self._scopes))
+        elif kind == "plain" and not self._scopes:
+            self._body = None  # The header was only a prototype.
+
+    def _current_body(self, what: str) -> _Body:
+        if self._body is None or not self._scopes:
+            raise PtxError(f"{what} is outside any function", self._line)
+        return self._body
+
+    def _begin_function(self, text: str) -> None:
+        header = _HEADER.search(text)
+        if header is None or self._scopes:
+            raise PtxError("cannot read this function header", self._line)
+        declarations = [part.strip() for part in (header[3] or "").split(",") if part.strip()]
+        parameters = tuple(variable for part in declarations for variable in self._variables_in(part))
+        self._body = _Body(header[2], header[1] == "entry", parameters)
+        self._location = None
+
+    def _open_scope(self, position: int) -> None:
+        if self._body is None:
+            raise PtxError("'{' is outside any function", self._line)
+        self._scopes += (_Scope(f"#{position}" if self._scopes else ""),)
+
+    def _close_scope(self) -> None:
+        body = self._current_body("'}'")
+        self._scopes = self._scopes[:-1]
+        if not self._scopes:
+            instructions = tuple(_instruction(*statement) for statement in body.statements)
+            self._functions[body.name] = Function(body.name, body.is_entry, body.parameters, instructions, body.labels)
+            self._body = None
+
+    def _locate(self, text: str) -> None:
+        loc = _LOC.match(text)
+        if loc is None:
+            raise PtxError("cannot read this .loc", self._line)
+        if int(loc[2]) == 0:
+            if self._location is not None:
+                self._location = Location(self._location.source, self._location.inlined_at, exact=False)
+            return
+        callers: tuple[SourceLine, ...] = ()
+        if loc[4] is not None:
+            callers = (self._source(loc[4], loc[5]), *self._callers.get(loc.group(4, 5, 6), ()))
+        self._callers[loc.group(1, 2, 3)] = callers
+        self._location = Location(self._source(loc[1], loc[2]), callers)
+
+    def _source(self, file: str, line: str) -> SourceLine:
+        return SourceLine(self._files.get(int(file), "<unknown>"), int(line))
+
+    def _declare(self, text: str) -> None:
+        if text.startswith(".reg"):
+            self._current_body("a register")
+            words, names = self._split_declaration(text)
+            bits = next((found.bits for word in words if (found := parse_type(word))), None)
+            if bits is None:
+                raise PtxError("a register needs a type", self._line)
+            for name, count, _ in _DECLARED_NAME.findall(names):
+                self._scopes[-1].registers[f"{name}<>" if count else name] = bits
+        elif not text.startswith((".pragma", ".alias", ".callprototype", ".calltargets", ".branchtargets")):
+            self._variables.update((variable.name, variable) for variable in self._variables_in(text))
+
+    def _split_declaration(self, text: str) -> tuple[list[str], str]:
+        declaration = _DECLARATION.match(text)
+        if declaration is None:
+            raise PtxError(f"cannot read the declaration {text[:40]!r}", self._line)
+        return re.findall(r"\.(\w+)", declaration[1]), declaration[2]
+
+    def _variables_in(self, text: str) -> list[Variable]:
+        words, names = self._split_declaration(text)
+        spaces = [word for word in words if word in ("param", "reg", "global", "shared", "local", "const")]
+        types = [found for word in words if (found := parse_type(word))]
+        declared = _DECLARED_NAME.findall(names)
+        if not (spaces and types and declared):
+            raise PtxError(f"cannot read the declaration {text[:40]!r}", self._line)
+        itemsize = types[0].bits // 8 * math.prod(int(word[1]) for word in words if word in ("v2", "v4"))
+        return [
+            Variable(name, spaces[0], itemsize * math.prod(int(n or 0) for n in re.findall(r"\[\s*(\d*)", shape)))
+            for name, _, shape in declared
+        ]
+
+
+def _without_comment(match: re.Match[str]) -> str:
+    return match[0] if match[0].startswith('"') else "\n" * match[0].count("\n")
+
+
+def _instruction(text: str, line: int, location: Location | None, scopes: tuple[_Scope, ...]) -> Instruction:
+    def resolve(name: str) -> Operand:
+        for scope in reversed(scopes):
+            if name in scope.labels:
+                return Name(name + scope.suffix)
+            if bits := scope.width(name):
+                return Register(name + scope.suffix, bits)
+        if name == "WARP_SZ":
+            return Immediate(_WARP_SIZE)
+        return Register(name) if name.startswith("%") or name == "_" else Name(name)
+
+    match = _INSTRUCTION.fullmatch(text)
+    if match is None:
+        raise PtxError(f"cannot read the instruction {text[:40]!r}", line)
+    guard = None
+    if match[2] is not None:
+        predicate = resolve(match[2])
+        if not isinstance(predicate, Register):
+            raise PtxError(f"the guard {match[2]} is not a register", line)
+        guard = Register(predicate.name, predicate.bits, negated=bool(match[1]))
+    opcode, *modifiers = match[3].split(".")
+    return Instruction(opcode, tuple(modifiers), parse_operands(match[4], line, resolve), guard, location, line)

@@ -1,0 +1,119 @@
+"""Keep only the instructions that can affect a global address, a mask or a branch."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kernellib.audit.ptx.flow import Block, Flow
+from kernellib.audit.ptx.syntax import Instruction, registers_in
+
+_MOVES = frozenset({"mov", "selp", "shfl", "ld", "ldu", "st", "atom", "red", "ldmatrix", "stmatrix"})
+# They name memory, but neither fault nor change a value that the kernel reads.
+_HINTS = frozenset({"prefetch", "prefetchu", "applypriority", "createpolicy", "fence", "mbarrier"})
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    instructions: dict[Block, tuple[Instruction, ...]]
+    # The registers of the slice that are live when each block starts.
+    live: dict[Block, frozenset[str]]
+    # The global stores whose values are computed as well as their addresses.
+    followed_stores: frozenset[Instruction]
+    needed: frozenset[str]
+    reads_shared: bool
+
+
+def is_float_arithmetic(instruction: Instruction) -> bool:
+    """The analysis treats such a result as unknown, so the slice stops there."""
+    return instruction.opcode not in _MOVES and any(type_.kind == "f" for type_ in instruction.types)
+
+
+def is_hint(instruction: Instruction) -> bool:
+    return instruction.opcode in _HINTS or not {"prefetch", "mbarrier"}.isdisjoint(instruction.modifiers)
+
+
+def may_touch_global(instruction: Instruction) -> bool:
+    """An access that names no state space is generic, and may be global."""
+    if instruction.opcode == "call":
+        return True
+    if not instruction.addresses or is_hint(instruction):
+        return False
+    return "global" in instruction.spaces or not instruction.spaces
+
+
+def _reads_shared(instruction: Instruction) -> bool:
+    return instruction.opcode in ("ld", "ldmatrix") and instruction.spaces[:1] == ("shared",)
+
+
+def _writes_shared(instruction: Instruction) -> bool:
+    if not instruction.addresses or is_hint(instruction) or _reads_shared(instruction):
+        return False
+    return instruction.spaces[:1] == ("shared",)
+
+
+@lru_cache(maxsize=128)
+def address_slice(flow: Flow, followed_stores: frozenset[Instruction] = frozenset()) -> Slice:
+    everything = [instruction for block in flow.blocks for instruction in block.instructions]
+    definitions = defaultdict(list)
+    for instruction in everything:
+        for register in instruction.writes:
+            definitions[register].append(instruction)
+
+    kept: set[Instruction] = set()
+    needed: set[str] = set()
+    pending = [instruction for instruction in everything if may_touch_global(instruction)]
+    pending += [block.jump for block in flow.blocks if block.jump is not None]
+    shared_stores = [instruction for instruction in everything if _writes_shared(instruction)]
+    while pending:
+        instruction = pending.pop()
+        if instruction in kept:
+            continue
+        kept.add(instruction)
+        if _reads_shared(instruction):
+            pending += shared_stores
+            shared_stores = []
+        for register in _inputs(instruction, followed_stores):
+            if register not in needed:
+                needed.add(register)
+                pending += definitions[register]
+
+    instructions = {block: tuple(i for i in block.instructions if i in kept) for block in flow.blocks}
+    live = _liveness(flow, instructions, needed, followed_stores)
+    return Slice(instructions, live, followed_stores, frozenset(needed), any(map(_reads_shared, kept)))
+
+
+def _inputs(instruction: Instruction, followed_stores: frozenset[Instruction]) -> list[str]:
+    inputs = [instruction.guard.name] if instruction.guard else []
+    if instruction.opcode == "call" or is_float_arithmetic(instruction):
+        return inputs
+    stores_data = instruction.opcode in ("st", "atom", "red") and may_touch_global(instruction)
+    if stores_data and instruction not in followed_stores:
+        return inputs + [name for address in instruction.addresses for name in registers_in(address)]
+    return inputs + list(instruction.reads)
+
+
+def _liveness(
+    flow: Flow,
+    instructions: dict[Block, tuple[Instruction, ...]],
+    needed: set[str],
+    followed_stores: frozenset[Instruction],
+) -> dict[Block, frozenset[str]]:
+    live: dict[Block, frozenset[str]] = {}
+    overwritten: dict[Block, set[str]] = {}
+    for block in flow.blocks:
+        used = {block.jump.guard.name} if block.jump and block.jump.guard else set()
+        overwritten[block] = set()
+        for instruction in reversed(instructions[block]):
+            if instruction.guard is None:
+                overwritten[block].update(instruction.writes)
+                used.difference_update(instruction.writes)
+            used.update(_inputs(instruction, followed_stores))
+        live[block] = frozenset(used & needed)
+    changed = True
+    while changed:
+        changed = False
+        for block in reversed(flow.blocks):
+            grown = live[block].union(*(live[successor] - overwritten[block] for successor in block.successors))
+            changed |= len(grown) > len(live[block])
+            live[block] = grown
+    return live

@@ -1,0 +1,177 @@
+"""A parsed PTX module."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from kernellib.audit.records import SourceLine
+
+_TYPE = re.compile(r"([bsu]|f|bf|tf)(\d+)(?:x(\d))?|pred|u?e\dm\d(?:x\d)?")
+_SPACES = ("global", "shared", "local", "const", "param")
+# Their first operand is a register that they read.
+_WITHOUT_RESULT = frozenset({"bar", "barrier", "bra", "brx", "nanosleep", "pmevent", "stackrestore"})
+
+
+class PtxError(ValueError):
+    """The text is not well-formed PTX."""
+
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem if line is None else f"malformed PTX at line {line}: {problem}")
+
+
+@dataclass(frozen=True, slots=True)
+class Register:
+    """`bits` is 0 for a register that is not declared, such as `%tid.x`."""
+
+    name: str
+    bits: int = 0
+    negated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Immediate:
+    """An integer, or the bits of a float."""
+
+    value: int
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    """A label, parameter, variable or function."""
+
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """`{a, b}`, `(a, b)` or `a|b`."""
+
+    items: tuple[Operand, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    base: Operand
+    offset: int = 0
+
+
+Operand = Register | Immediate | Name | Group | Address
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """`kind` is "b", "s", "u", "f" or "pred". A packed type such as `s16x2` has 32 bits and 2 parts."""
+
+    kind: str
+    bits: int
+    parts: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    source: SourceLine
+    inlined_at: tuple[SourceLine, ...] = ()
+    # False where the compiler gave line 0, and `source` is only the last line that it did name.
+    exact: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Instruction:
+    opcode: str
+    modifiers: tuple[str, ...]
+    operands: tuple[Operand, ...]
+    guard: Register | None
+    location: Location | None
+    ptx_line: int
+
+    @property
+    def mnemonic(self) -> str:
+        return ".".join((self.opcode, *self.modifiers))
+
+    @cached_property
+    def types(self) -> tuple[Type, ...]:
+        return tuple(found for modifier in self.modifiers if (found := parse_type(modifier)))
+
+    @cached_property
+    def spaces(self) -> tuple[str, ...]:
+        """The state spaces named, destination first. `shared::cta` counts as `shared`."""
+        names = (modifier.partition("::")[0] for modifier in self.modifiers)
+        return tuple(name for name in names if name in _SPACES)
+
+    @cached_property
+    def has_result(self) -> bool:
+        if not self.operands or not isinstance(self.operands[0], Register | Group):
+            return False
+        return self.opcode not in _WITHOUT_RESULT or "red" in self.modifiers
+
+    @cached_property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(registers_in(self.operands[0])) if self.has_result else ()
+
+    @cached_property
+    def reads(self) -> tuple[str, ...]:
+        """The registers among the source operands. The guard is not one of them."""
+        return tuple(name for operand in self.operands[self.has_result :] for name in registers_in(operand))
+
+    @cached_property
+    def addresses(self) -> tuple[Address, ...]:
+        return tuple(operand for operand in self.operands if isinstance(operand, Address))
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    """`nbytes` is 0 for an array whose size the launch decides."""
+
+    name: str
+    space: str
+    nbytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    name: str
+    is_entry: bool
+    parameters: tuple[Variable, ...]
+    instructions: tuple[Instruction, ...]
+    # Each label's position in `instructions`.
+    labels: dict[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    functions: dict[str, Function]
+    variables: dict[str, Variable]
+
+    def entry(self, name: str) -> Function:
+        """The kernel of this name, or the only kernel, since compilers mangle names."""
+        entries = [function for function in self.functions.values() if function.is_entry]
+        matches = [function for function in entries if function.name == name] or entries
+        if len(matches) != 1:
+            found = ", ".join(function.name for function in entries) or "none"
+            raise PtxError(f"the PTX has no kernel named {name} (kernels found: {found})")
+        return matches[0]
+
+
+def parse_type(modifier: str) -> Type | None:
+    match = _TYPE.fullmatch(modifier)
+    if match is None:
+        return None
+    if modifier == "pred":
+        return Type("pred", 1)
+    if match[1] is None:
+        return Type("f", 16)
+    parts = int(match[3] or 1)
+    return Type(match[1] if match[1] in ("b", "s", "u") else "f", int(match[2]) * parts, parts)
+
+
+def registers_in(operand: Operand) -> Iterator[str]:
+    if isinstance(operand, Register):
+        yield operand.name
+    elif isinstance(operand, Address):
+        yield from registers_in(operand.base)
+    elif isinstance(operand, Group):
+        for item in operand.items:
+            yield from registers_in(item)
