@@ -4,6 +4,7 @@ from kernellib.audit.auditing import check, launches
 from kernellib.audit.errors import CaseError, UsageError
 from kernellib.audit.findings import Finding, LaneTrace
 from kernellib.audit.report import Report
+from kernellib.audit.sizes import parse_sizes
 from kernellib.audit.tracing import trace
 
-__all__ = ["CaseError", "Finding", "LaneTrace", "Report", "UsageError", "check", "launches", "trace"]
+__all__ = ["CaseError", "Finding", "LaneTrace", "Report", "UsageError", "check", "launches", "parse_sizes", "trace"]

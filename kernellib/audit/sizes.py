@@ -23,6 +23,7 @@ _LIMIT = 2**63
 
 
 def parse_sizes(arguments: Iterable[str]) -> dict[str, int | range]:
+    """Turn the command's arguments, such as `["heads=32", "tokens=1..128k"]`, into keywords for `check`."""
     sizes: dict[str, int | range] = {}
     for argument in arguments:
         name, equals, text = argument.partition("=")

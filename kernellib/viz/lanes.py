@@ -6,14 +6,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Polygon, Rectangle
 
-from kernellib.audit.findings import LaneState, LaneTrace
+from kernellib.audit.findings import Lane, LaneState, LaneTrace
 from kernellib.viz._lane_layout import MARKS, Layout, conclusion, gravity, lay_out
 from kernellib.viz.style import GREY, INK, PALE, new_figure, picture
 
-__all__ = ["draw_lanes"]
+__all__ = ["draw_lanes", "draw_offsets"]
 
 # The bottom and the top of each part of a row.
 _STRIP, _MEMORY = (0.74, 1.0), (0.26, 0.40)
+_LIVE: dict[LaneState, str] = {"live": "o", "out-of-range": "X", "wrapped": "v"}
 
 
 @picture
@@ -29,6 +30,61 @@ def draw_lanes(traces: Mapping[str, LaneTrace], title: str | None = None) -> Fig
         axes.set_title(layout.heading, loc="right", color=GREY, fontsize=9, parse_math=False)
         _draw_row(axes, layout)
     return figure
+
+
+@picture
+def draw_offsets(traces: Mapping[int, LaneTrace], index_name: str) -> Figure:
+    """The furthest lane of each trace against its index, such as a row or a slot, with a zoom on the first that wraps."""
+    furthest = {index: traces[index].lanes for index in sorted(traces)}
+    lanes = {
+        index: live[-1] for index, every in furthest.items() if (live := [it for it in every if it.state in _LIVE])
+    }
+    if not lanes:
+        raise ValueError("traces has no live lane; give at least one trace that has")
+    tensor = next(iter(traces.values())).access.tensor
+    first = next((index for index, lane in lanes.items() if lane.state == "wrapped"), None)
+    title = (
+        f"No offset into {tensor} wraps"
+        if first is None
+        else f"The offset into {tensor} wraps from {index_name} {first:,}"
+    )
+    figure = new_figure(title, 3.6)
+    panels = figure.subplots(
+        1, 1 if first is None else 2, squeeze=False, width_ratios=[1] if first is None else [3, 2]
+    )[0]
+    _plot_offsets(panels[0], lanes, index_name)
+    panels[0].set_ylabel(f"offset into {tensor} (billions of elements)", parse_math=False)
+    panels[0].legend(loc="upper left")
+    panels[0].locator_params(axis="x", nbins=5)
+    if first is not None:
+        near = {index: lane for index, lane in lanes.items() if -2 <= index - first <= 1}
+        _plot_offsets(panels[1], near, index_name)
+        panels[1].set(title="The last good and the first bad", xticks=list(near), xlim=(first - 2.5, first + 1.5))
+        panels[1].sharey(panels[0])
+        for index in {first - 1, first} & set(near):
+            place = (index, near[index].offset / 1e9)
+            panels[1].annotate(f"{near[index].offset:,}", place, (0, 8), textcoords="offset points", ha="center")
+    return figure
+
+
+def _plot_offsets(axes: Axes, lanes: Mapping[int, Lane], index_name: str) -> None:
+    intended = [lane.intended_offset / 1e9 for lane in lanes.values()]
+    axes.plot(list(lanes), intended, color=GREY, linewidth=1, label="intended")
+    axes.axhline(2**31 / 1e9, color=INK, linewidth=0.8, linestyle="--", label="$2^{31}$")
+    axes.axhline(0, color=PALE, zorder=0)
+    for state, marker in _LIVE.items():
+        points = {index: lane.offset / 1e9 for index, lane in lanes.items() if lane.state == state}
+        if points:
+            axes.plot(
+                list(points),
+                list(points.values()),
+                marker,
+                color=MARKS[state].colour,
+                markersize=5,
+                label=MARKS[state].label,
+            )
+    axes.set_xlabel(index_name, parse_math=False)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
 
 
 def _paint(state: LaneState) -> dict:

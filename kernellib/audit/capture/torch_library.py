@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from kernellib.audit.capture import recording, shadows
 
 # The keys of an implementation that serves every device.
-_GENERAL = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_GENERAL = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
 
 
 def install() -> None:

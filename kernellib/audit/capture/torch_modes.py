@@ -62,9 +62,21 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
-            if func.namespace in ("aten", "prims", "prim"):
+            if func.namespace not in ("aten", "prims", "prim"):
+                return torch_library.run_custom_operator(func, args, kwargs or {}, disguised)
+            if not _is_composite(func):
                 return torch_ops.run_operator(func, args, kwargs or {})
-            return torch_library.run_custom_operator(func, args, kwargs or {}, disguised)
+            with _Operators():
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
+
+
+@functools.cache
+def _is_composite(op: torch._ops.OpOverload) -> bool:
+    """Autograd breaks `reshape`, `to` and the like into parts, but not in inference mode or inside a custom operator."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return (
+        torch._C._dispatch_has_kernel(op.name()) and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    )
 
 
 class _Devices(TorchFunctionMode):

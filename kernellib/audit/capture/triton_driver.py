@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import triton
+from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
@@ -29,6 +30,15 @@ def install(device: Device) -> None:
     triton.knobs.cache.dir = os.environ["TRITON_CACHE_DIR"]
     triton.knobs.runtime.interpret = False
     warnings.filterwarnings("ignore", message="TRITON_DEFAULT_FP_FUSION")
+    translate = llvm.translate_to_asm
+
+    def keep_lines(
+        source: str, triple: str, processor: str, features: str, flags: list[str], *rest: Any, **options: Any
+    ) -> str:
+        # This pass moves arithmetic next to the loop that uses it and drops its line. It changes no value.
+        return translate(source, triple, processor, features, [*flags, "disable-machine-sink"], *rest, **options)
+
+    llvm.translate_to_asm = keep_lines
 
 
 class _Driver:

@@ -64,6 +64,12 @@ def test_small_tensors_hold_what_torch_computes(storage_of, name):
     assert storage_of(lambda: EXACT[name]("cuda")).contents == EXACT[name]("cpu").numpy().tobytes()
 
 
+@pytest.mark.parametrize("name", EXACT)
+def test_the_same_in_inference_mode_where_operators_arrive_whole(storage_of, name):
+    make = EXACT[name]
+    assert storage_of(lambda: torch.inference_mode()(make)("cuda")).contents == make("cpu").numpy().tobytes()
+
+
 def draw(device, low=-3, high=9, size=(6,)):
     return torch.randint(low, high, size, device=device)
 
