@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernellib.audit.cases import Case, Function, find_case
@@ -20,8 +20,9 @@ from kernellib.audit.worker import Output, Worker, start_worker
 DEFAULT_ARCH = "sm_90"
 DEFAULT_TIMEOUT = 120.0
 # The share of the time limit that one launch may take, so that a hard one leaves time for the rest.
-_SHARE_IN_A_SEARCH, _SHARE_OTHERWISE = 1 / 40, 1 / 4
+_SHARE_IN_A_SEARCH, _SHARE_OTHERWISE = 1 / 20, 1 / 4
 _LONGEST_TIMEOUT = 1e6
+_HURRIED = "Half the time limit had passed, so fewer sizes were tried than usual. --timeout raises it."
 
 
 @dataclass(frozen=True)
@@ -95,18 +96,24 @@ def run_audit(
     raised = [run for run in runs if run.outcome == "raised"]
     if raised and shown.outcome != "fault":
         raise _case_error(case, raised, len(runs))
-    return make_report(case.name, options.arch, shown, runs, searched, time.monotonic() - start)
+    report = make_report(case.name, options.arch, shown, runs, searched, time.monotonic() - start)
+    return replace(report, notes=(*report.notes, _HURRIED)) if session.hurried else report
 
 
 class _Session:
     def __init__(self, worker: Worker, timeout: float, output: Output) -> None:
         self._worker, self._timeout, self._deadline = worker, timeout, time.monotonic() + timeout
         self._output: Output | None = output
+        self.hurried = False
 
     def run(self, sizes: dict[str, Any], quick: bool, share: float, keep_launches: bool = False) -> Run:
         # What the case prints is shown once, and not again at every size.
         output, self._output = self._output, None
         return self._worker.run(Request(sizes, quick, self._deadline, self._timeout * share, keep_launches), output)
+
+    def past_halfway(self) -> bool:
+        self.hurried = self._deadline - time.monotonic() < self._timeout / 2
+        return self.hurried
 
 
 @contextlib.contextmanager
@@ -135,7 +142,7 @@ def _search(
         return Answer(run.outcome == "fault", None if run.outcome == "raised" else variant)
 
     with contextlib.suppress(_WorkerEndedError):
-        search(sizes[name], probe)
+        search(sizes[name], probe, session.past_halfway)
     return sorted(runs, key=lambda run: run.sizes[name]), not runs[-1].ending.final
 
 

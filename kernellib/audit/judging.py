@@ -12,7 +12,7 @@ from kernellib.audit.records import Launch
 from kernellib.audit.runs import Request
 
 # The analysis looks at the clock only now and then, and its answer must still reach the caller.
-_MARGIN_SECONDS = 0.5
+_MARGIN_SECONDS = 1.0
 # Each may hold megabytes of contents.
 _MOST_REMEMBERED = 32
 

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 # Up to this many sizes, all are tried.
 _FEW = 48
-# Each takes a bisection, and a kernel that is compiled for its size changes everywhere.
+# Each takes a bisection.
 _MOST_SWITCHES = 3
+# More than this between two neighbouring sizes means a kernel that is compiled for its size, and no switch.
+_MOST_VARIANTS = 4
 _STEPS_BELOW = (1, 2, 3, 4, 16, 64)
 
 
@@ -21,9 +23,12 @@ class Answer:
     variant: str | None
 
 
-def search(sizes: range, probe: Callable[[int], Answer]) -> None:
-    """Call `probe` at most once for a size. The smallest size that failed is the result."""
-    _Search(sizes, probe).run()
+def search(sizes: range, probe: Callable[[int], Answer], hurried: Callable[[], bool] = lambda: False) -> None:
+    """Call `probe` at most once for a size. The smallest size that failed is the result.
+
+    Once `hurried` says so, only the coarse pass and the bisections are finished.
+    """
+    _Search(sizes, probe).run(hurried)
 
 
 class _Search:
@@ -34,12 +39,16 @@ class _Search:
         self.answers: dict[int, Answer] = {}
         self.first_failing = len(sizes)
 
-    def run(self) -> None:
-        for places in (self._coarse(), self._fine()):
-            self._try_each(places)
-        self._try_switches()
+    def run(self, hurried: Callable[[], bool]) -> None:
+        self._try_each(self._coarse())
+        self._try_each(itertools.takewhile(lambda place: not hurried(), self._thorough()))
+
+    def _thorough(self) -> Iterator[int]:
+        yield from self._fine()
+        for low, high in self._switches()[-_MOST_SWITCHES:]:
+            yield from self._bisect_switch(low, high)
         if self.first_failing <= _FEW:
-            self._try_each(range(self.first_failing))
+            yield from range(self.first_failing)
 
     def _ask(self, place: int) -> Answer:
         if place not in self.answers:
@@ -86,7 +95,7 @@ class _Search:
         spread = [count * eighth // 8 for eighth in range(1, 8)]
         return sorted({*range(8), *self._places(values), *spread, count - 2})
 
-    def _try_switches(self) -> None:
+    def _switches(self) -> list[tuple[int, int]]:
         """Where the code changes between two sizes, the last size before the change is the likeliest to fail."""
         known = [
             (place, answer.variant) for place, answer in sorted(self.answers.items()) if answer.variant is not None
@@ -94,13 +103,13 @@ class _Search:
         brackets = [
             (low, high) for (low, old), (high, new) in itertools.pairwise(known) if old != new and high - low > 1
         ]
-        below = [(low, high) for low, high in brackets if high <= self.first_failing]
-        for low, high in below[-_MOST_SWITCHES:]:
-            self._try_each(self._bisect_switch(low, high))
+        return [(low, high) for low, high in brackets if high <= self.first_failing]
 
     def _bisect_switch(self, low: int, high: int) -> Iterator[int]:
-        while high - low > 1 and (middle := (low + high) // 2) < self.first_failing:
+        variants = {self.answers[low].variant, self.answers[high].variant}
+        while high - low > 1 and len(variants) <= _MOST_VARIANTS and (middle := (low + high) // 2) < self.first_failing:
             yield middle
+            variants.add(self.answers[middle].variant)
             if self.answers[middle].variant == self.answers[low].variant:
                 low = middle
             else:

@@ -24,6 +24,8 @@ from kernellib.audit.records import SourceLine
 from kernellib.audit.runs import OUT_OF_TIME, Audited, Ending, Excerpts, Request
 
 _LINES_BEFORE, _LINES_AFTER = 2, 1
+# Time to say where the case is, before the caller kills this process.
+_WARNING_SECONDS = 0.3
 
 
 def serve() -> None:
@@ -51,12 +53,13 @@ class _Server:
         self.function: cases.Function | None = None
         # The case may launch from several threads.
         self.lock = threading.RLock()
+        self.sending = False
 
     def answer(self, request: Request) -> None:
         judge = Judge(request)
         run = Recording(lambda captured: self._on_launch(captured, judge, request), self.all_configs)
         signal.signal(signal.SIGALRM, self._on_time_limit)
-        signal.setitimer(signal.ITIMER_REAL, max(request.deadline - time.monotonic(), 1e-3))
+        signal.setitimer(signal.ITIMER_REAL, max(request.deadline - _WARNING_SECONDS - time.monotonic(), 1e-3))
         error = None
         try:
             with recording.recorded(run):
@@ -97,6 +100,9 @@ class _Server:
         return result.writes
 
     def _on_time_limit(self, number: int, frame: FrameType | None) -> None:
+        if self.sending:
+            # One message must not land inside another. The caller keeps the time too.
+            return
         where = frames.user_line()
         where = where if Path(where.file).is_absolute() else SourceLine("", 0)
         gap = Gap("", where.file, where.line, OUT_OF_TIME, "the launches before this point")
@@ -105,10 +111,9 @@ class _Server:
 
     def _send(self, message: object) -> None:
         with self.lock:
-            # The time limit's message must not land in the middle of another.
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])
+            self.sending = True
             self.connection.send(message)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+            self.sending = False
 
 
 def _explain(error: BaseException, run: Recording) -> str | None:

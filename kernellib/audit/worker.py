@@ -27,8 +27,6 @@ _INSIDE = "KERNELLIB_AUDIT_WORKER"
 # These would stop Triton from compiling, from naming lines, or from keeping to its private cache.
 _UNSET = ("TRITON_INTERPRET", "TRITON_DISABLE_LINE_INFO", "TRITON_CACHE_MANAGER", "TRITON_OVERRIDE_ARCH", "USE_IR_LOC")
 _LAST_WORDS = 2000
-# Time for the worker to say where the case is, once the limit has passed.
-_GRACE_SECONDS = 0.3
 
 Output = Callable[[str], object]
 
@@ -37,7 +35,7 @@ Output = Callable[[str], object]
 def start_worker(case: Case, device: Device, all_configs: bool) -> Iterator["Worker"]:
     if _INSIDE in os.environ:
         raise UsageError(
-            "The code under audit starts an audit itself. Move that call under `if __name__ == '__main__':`."
+            "The code under audit starts an audit itself. Keep the call to kernellib.audit out of the case."
         )
     ours, theirs = Pipe()
     with tempfile.TemporaryDirectory(prefix="kernellib-audit-", ignore_cleanup_errors=True) as cache, ours:
@@ -56,7 +54,9 @@ def start_worker(case: Case, device: Device, all_configs: bool) -> Iterator["Wor
             )
         with process:
             try:
-                ours.send((case, device, all_configs))
+                # If the worker dies on starting, its first run says why.
+                with contextlib.suppress(ConnectionError):
+                    ours.send((case, device, all_configs))
                 yield Worker(process, ours)
             finally:
                 with contextlib.suppress(ProcessLookupError):
@@ -77,7 +77,7 @@ class Worker:
         ending = None
         try:
             self._connection.send(request)
-            while ending is None and (remaining := request.deadline + _GRACE_SECONDS - time.monotonic()) > 0:
+            while ending is None and (remaining := request.deadline - time.monotonic()) > 0:
                 ready = wait([self._connection, self._printed], min(remaining, 60))
                 self._relay(output)
                 message = self._connection.recv() if self._connection in ready else None

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kernellib._files import write_whole
+from kernellib.commands._usage import refuse
+
 if TYPE_CHECKING:
     from kernellib.audit import Report
     from kernellib.audit.auditing import Options
 
 _EXIT_STATUS = {"clean": 0, "fault": 1, "undecided": 3}
-_WRONG_USAGE = 2
 
 
 def audit(
@@ -42,10 +44,9 @@ def audit(
             raise UsageError(f"--html cannot write {html}. Name a file in a folder that exists and is writable.")
         report = _run(case, sizes or [], Options(arch, all_configs, timeout), quiet=json)
         if html is not None:
-            html.write_text(report.to_html(), encoding="utf-8")
+            write_whole(html, report.to_html())
     except (UsageError, CaseError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(_WRONG_USAGE) from None
+        refuse(str(error))
     if json:
         typer.echo(report.to_json())
     else:

@@ -54,6 +54,13 @@ def test_a_kernel_that_is_compiled_for_each_size_does_not_prolong_the_search():
     assert first_found(SIZES, lambda n: False, str) is None
 
 
+def test_a_hurried_search_still_ends_its_bisection():
+    tried = []
+    search(SIZES, lambda size: tried.append(size) or Answer(size >= 149_797, ""), hurried=lambda: True)
+    assert {149_796, 149_797} <= set(tried)
+    assert len(tried) < 40
+
+
 @pytest.mark.parametrize("only", range(100, 140))
 def test_a_short_range_is_tried_whole(only):
     assert first_found(range(100, 140), lambda n: n == only) == only

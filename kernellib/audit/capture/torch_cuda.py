@@ -37,6 +37,7 @@ class _Stream:
     device = torch.device("cuda", 0)
     __init__ = __exit__ = wait_event = wait_stream = synchronize = _nothing
     query = _always(True)
+    is_capturing = _always(False)
     record_event = _always(_Event())
 
     def __enter__(self) -> Self:
@@ -119,4 +120,5 @@ def install(device: Device) -> None:
     vars(torch.cuda.nvtx).update(range_push=_nothing, range_pop=_nothing, mark=_nothing)
     vars(torch._C)["_cuda_getCurrentRawStream"] = _always(0)
     torch.Tensor.record_stream = _nothing  # type: ignore[method-assign]
+    torch.version.cuda = torch.version.cuda or "12.8"
     vars(torch)["Generator"] = _Generator

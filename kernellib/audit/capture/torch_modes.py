@@ -61,6 +61,9 @@ class _Operators(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if any(kind is not Tensor for kind in types):
+            # A subclass unwraps itself first, and comes back here with plain tensors.
+            return NotImplemented
         with torch._C.DisableTorchFunction():
             if func.namespace not in ("aten", "prims", "prim"):
                 return torch_library.run_custom_operator(func, args, kwargs or {}, disguised)

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernellib.audit.capture import host_reads, recording, shadows
-from kernellib.audit.capture.bounds import RULES, Bounds, Operand
+from kernellib.audit.capture.bounds import RULES, Bounds, Operand, constant
 from kernellib.audit.capture.recording import Draw
 from kernellib.audit.capture.shadows import Facts
 
@@ -144,7 +144,6 @@ class _Call:
         return all(tensor.numel() <= shadows.MOST_INTEGERS for tensor in _tensors(self._shapes()))
 
     def _shapes(self) -> Any:
-        # torch lets a CPU tensor without dimensions stand for a number, and picks the result's type accordingly.
         args, kwargs = tree_map_only(torch.Tensor, _as_meta, (self.args, self.kwargs))
         takes_device = any(argument.name == "device" for argument in self.op._schema.arguments)
         return self.op(*args, **(kwargs | {"device": GPU} if takes_device else kwargs))
@@ -227,7 +226,7 @@ class _Call:
 
     def _bounds(self) -> list[Bounds | None]:
         rule: Callable[..., Any] | None = RULES.get(self.name)
-        if rule is None:
+        if rule is None or self._narrows_a_number():
             return []
         options = {key: value for key, value in self.kwargs.items() if key not in self.outs}
         args, kwargs = tree_map_only(torch.Tensor, self._operand, (self.args, options))
@@ -235,6 +234,15 @@ class _Call:
             args = (args[2 if self.name == "index_put" else 3], *args[1:])
         bounds = rule(*args, **kwargs)
         return list(bounds) if isinstance(bounds, tuple) else [bounds]
+
+    def _narrows_a_number(self) -> bool:
+        """torch casts a number to the tensor's type, so that `int32_tensor < 2**31` is false."""
+        narrow = {tensor.dtype for tensor in self.inputs if id(tensor) in self.facts} & shadows.INTEGERS - {torch.bool}
+        numbers = [constant(value) for value in self.args if isinstance(value, int)]
+        numbers += [
+            bounds for t in self.inputs if t.dim() == 0 and (bounds := self._operand(t).bounds) and len(narrow) > 1
+        ]
+        return any(shadows.fitted(number, dtype) is None for number in numbers for dtype in narrow)
 
     def _operand(self, tensor: torch.Tensor) -> Operand:
         facts = self.facts.get(id(tensor), Facts())
@@ -252,11 +260,27 @@ class _Call:
         draws = self.draws
         if self.random and output.dtype in shadows.INTEGERS:
             draws |= {Draw()}
-            if self.name in _DRAWS_UNIFORMLY and bounds is not None and sample is not None and sample.numel():
-                # Python may size a buffer by the largest value, and a witness is most often at one end.
-                sample[(0,) * sample.dim()], sample[(-1,) * sample.dim()] = bounds.low, bounds.high
+        if bounds is not None and not self.exact and output.numel():
+            sample = self._at_its_extremes(output, sample, bounds)
         facts = Facts(sample, self.exact and sample is not None, bounds, draws)
         return replace(facts, draws=frozenset()) if bounds is not None and bounds.constant else facts
+
+    def _at_its_extremes(
+        self, output: torch.Tensor, sample: torch.Tensor | None, bounds: Bounds
+    ) -> torch.Tensor | None:
+        """Python may size a buffer by the largest value, and a witness is most often at one end of the range."""
+        if sample is None:
+            drawn = self.facts[id(self.args[0])].bounds if self.name in ("max", "min") and len(self.args) == 1 else None
+            if drawn is not None and drawn.attained:
+                return torch.tensor(bounds.high if self.name == "max" else bounds.low, dtype=output.dtype)
+        elif self.name in _DRAWS_UNIFORMLY:
+            sample[(0,) * sample.dim()], sample[(-1,) * sample.dim()] = bounds.low, bounds.high
+        elif self.name in ("randperm", "topk") and bounds.attained:
+            # Exchanging two labels everywhere keeps distinct values distinct.
+            first = int(sample[(0,) * sample.dim()])
+            was_first, was_high = sample == first, sample == bounds.high
+            sample[was_high], sample[was_first] = first, bounds.high
+        return sample
 
 
 def _varies(facts: Facts) -> bool:

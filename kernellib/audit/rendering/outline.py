@@ -88,6 +88,8 @@ def _headline(report: "Report") -> str:
     size = report.first_failing[search.name]
     below = search.tried.get(size - search.sizes.step)
     ending = f" {size - search.sizes.step:,} is clean." if below == "clean" else ""
+    if unsettled := sum(tried < size and outcome in ("undecided", "raised") for tried, outcome in search.tried.items()):
+        ending += f" No verdict was reached at {_count(unsettled, 'smaller size')}."
     if not search.complete:
         ending = "The search was cut short, so a smaller size may fail too."
         return f"{report.case} fails at {search.name}={size:,}{given}. {ending}"

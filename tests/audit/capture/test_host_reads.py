@@ -35,12 +35,13 @@ def test_an_answer_that_the_range_settles_leaves_the_range_intact(run_case):
 
 
 def test_a_buffer_sized_by_a_random_maximum_holds_the_whole_range(run_case):
-    def case(spare):
-        index = torch.randint(0, 1000, (8,), device="cuda")
+    def case(rows, spare):
+        index = torch.randint(0, 1000, (rows,), device="cuda")
         gathered(index, index.max().item() + spare)
 
-    run_case(lambda: case(1), "clean")
-    run_case(lambda: case(0), "fault")
+    run_case(lambda: case(8, spare=1), "clean")
+    run_case(lambda: case(8, spare=0), "fault")
+    run_case(lambda: case(10**7, spare=1), "clean")
 
 
 def test_values_that_python_has_ruled_out_give_no_fault(run_case):

@@ -78,7 +78,7 @@ def test_modules_move_and_train(run_case, move):
         model = nn.Sequential(nn.Embedding(10**6, 128), nn.LayerNorm(128), nn.Linear(128, 10**6), nn.Dropout())
         model.register_buffer("table", torch.tensor([3, 1]))
         model[2].weight = model[0].weight
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = torch.optim.AdamW(model.parameters())
         move(model)
         assert model[2].weight is model[0].weight
         assert model.table.tolist() == [3, 1]

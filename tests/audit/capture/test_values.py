@@ -156,6 +156,7 @@ UNKNOWN = {
     "grown": lambda: draw("cuda").resize_(100),
     "narrowed": lambda: draw("cuda", 0, 2**40).int(),
     "reinterpreted": lambda: draw("cuda").view(torch.int32),
+    "divided by too much": lambda: draw("cuda", 0, 9).int() // (2**32 + 1),
     "no rule": lambda: draw("cuda") ** 2,
     "written by numpy": lambda: changed(draw("cpu"), lambda x: x.numpy().fill(99)).cuda(),
     "written by a kernel": lambda: changed(torch.arange(4, device="cuda"), lambda x: copy[(1,)](x, empty(), 4, 128)),
@@ -182,6 +183,11 @@ def test_a_tensor_that_a_kernel_only_reads_keeps_its_contents(run_case):
 def test_a_range_that_is_only_a_bound_still_finds_a_fault_in_its_sample(run_case):
     run_case(lambda: gathered(draw("cuda", 0, 10).sort().values, 10), "clean")
     run_case(lambda: gathered(draw("cuda", 0, 10).sort().values, 9), "fault")
+
+
+def test_the_sample_of_a_choice_reaches_the_top_of_its_range(run_case):
+    run_case(lambda: gathered(torch.randperm(1000, device="cuda")[:2].sort().values, 999), "fault")
+    run_case(lambda: gathered(torch.randn(1000, device="cuda").topk(2).indices.sort().values, 999), "fault")
 
 
 def test_a_range_that_is_only_a_bound_gives_no_false_fault(run_case):
