@@ -60,13 +60,13 @@ def run() -> dict[str, Any]:
 
 def measure(case: Case, peers: list[str], bytes_per_us: float) -> dict[str, Any]:
     calls = _rotation(case)
-    ours = {"kernellib": partial(_decode, gdn)}
+    ours: dict[str, Decode] = {"kernellib": partial(_decode, gdn)}
     theirs: dict[str, Decode] = {}
     if "flashinfer" in peers:
         theirs["flashinfer"] = partial(_decode, importlib.import_module("flashinfer.gdn_decode"))
     if "fla" in peers and not (case.scattered or case.keeps_steps):
         theirs["fla"] = _fla
-    variants = {
+    variants: dict[str, Decode] = {
         "triton": partial(_on_backend, "triton"),
         "int32 offsets": _cute_variant(calls[0], index_bits=32),
         "no early launch": _cute_variant(calls[0], early_launch=False),

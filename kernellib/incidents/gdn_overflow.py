@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import kernellib
 from kernellib._files import write_whole
 from kernellib.incidents.gdn_pool import HEAD_ELEMENTS, HEAD_SIZE, KEY_HEADS, Pool
-from kernellib.ops.gdn import _reference, _triton_kernel
+from kernellib.ops import gdn
+from kernellib.ops.gdn import _triton_kernel
 from kernellib.ops.gdn._arguments import Options, Tensors
 
 # The farthest that an int32 offset reaches before the pool's start.
@@ -44,7 +46,7 @@ def allocate(elements: int, dtype: torch.dtype, device: str) -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, elements * dtype.itemsize, flags=flags), dtype=dtype)
 
 
-def token(heads: int, device: str) -> dict[str, Tensor]:
+def token(heads: int, device: str) -> dict[str, Any]:
     """Seeded inputs for one token of one request, by their names in the public functions."""
     generator = torch.Generator().manual_seed(0)
     vector_heads = {"q": KEY_HEADS, "k": KEY_HEADS, "v": heads}
@@ -52,6 +54,19 @@ def token(heads: int, device: str) -> dict[str, Tensor]:
     inputs = {name: torch.randn(shape, generator=generator).bfloat16() for name, shape in shapes.items()}
     inputs |= {name: torch.randn(heads, generator=generator) for name in ("A_log", "dt_bias")}
     return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+def run_twin(inputs: dict[str, Any], states: Tensor, slot: int, index_bits: int, backend: str) -> None:
+    """The real kernel, compiled with `index_bits` for its offsets. With 32, `states` needs a guard before it."""
+    slots = torch.tensor([slot], dtype=torch.int32, device=states.device)
+    unused: dict[str, Any] = dict.fromkeys(("write_slots", "token_slots", "steps"))
+    call = Tensors(**inputs, **unused, pool=states, read_slots=slots, output=torch.empty_like(inputs["v"]))
+    if backend == "cute":
+        from kernellib.ops.gdn import _cute_plan
+
+        _cute_plan.plan(call, OPTIONS, index_bits)(*call)
+    else:
+        _triton_kernel.plan(call, OPTIONS, index_bits)(*call)
 
 
 def damage(pool: Pool, slot: int, *, index_bits: int, backend: str = "triton", device: str = "cpu") -> Damage:
@@ -74,24 +89,16 @@ def damage(pool: Pool, slot: int, *, index_bits: int, backend: str = "triton", d
         piece.fill_(SENTINEL)
 
     inputs = token(pool.heads, device)
-    slots = torch.tensor([slot], dtype=torch.int32, device=device)
-    unused: dict[str, Any] = dict.fromkeys(("write_slots", "token_slots", "steps"))
-    call = Tensors(**inputs, **unused, pool=states, read_slots=slots, output=torch.empty_like(inputs["v"]))
-    expected = call._replace(pool=states[slot:].clone(), read_slots=None)
-    _reference.run(expected, OPTIONS)
-    if backend == "cute":
-        from kernellib.ops.gdn import _cute_plan
-
-        _cute_plan.plan(call, OPTIONS, index_bits)(*call)
-    else:
-        _triton_kernel.plan(call, OPTIONS, index_bits)(*call)
+    with kernellib.backend("reference"):
+        _, expected = gdn.gated_delta_rule_decode_pretranspose(**inputs, state=states[slot:].clone())
+    run_twin(inputs, states, slot, index_bits, backend)
 
     changed = [
         start + head * HEAD_ELEMENTS - GUARD_ELEMENTS
         for start, piece in searched.items()
         for head in (piece.view(-1, HEAD_ELEMENTS) != SENTINEL).any(1).nonzero().flatten().tolist()
     ]
-    right = torch.isclose(states[slot], expected.pool[0], rtol=1e-2, atol=1e-4).flatten(1).all(1)
+    right = torch.isclose(states[slot], expected[0], rtol=1e-2, atol=1e-4).flatten(1).all(1)
     return Damage(slot, int(right.sum()), [offset for offset in changed if offset not in own])
 
 

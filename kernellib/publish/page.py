@@ -22,7 +22,7 @@ class _MathRenderer(IPythonRenderer):
 
 
 class _Exporter(HTMLExporter):
-    def markdown2html(self, source: str) -> str:  # type: ignore[override]
+    def markdown2html(self, source: str) -> str:
         return MarkdownWithMath(renderer=_MathRenderer(escape=False, exclude_anchor_links=True)).render(source)
 
 

@@ -1,11 +1,13 @@
 """Find the notebooks and run them. This is the only step of publishing that runs code."""
 
 import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import nbformat
 import papermill
+from traitlets.config import Config
 
 from kernellib.stored import NOTEBOOKS
 
@@ -40,7 +42,12 @@ def share_out(parameters: Mapping[str, object], notebooks: Sequence[Path]) -> di
 
 def execute(notebook: Path, parameters: Mapping[str, object], output: Path) -> None:
     """Raises papermill's PapermillExecutionError if a cell fails. `output` then holds the run up to that cell."""
-    papermill.execute_notebook(notebook, output, dict(parameters), kernel_name="python3", progress_bar=False)
+    # Sockets in a private folder: nobody else on the machine can listen, and parallel runs cannot race for a port.
+    with tempfile.TemporaryDirectory() as sockets:
+        config = Config(KernelManager=Config(transport="ipc", ip=f"{sockets}/kernel"))
+        papermill.execute_notebook(
+            notebook, output, dict(parameters), kernel_name="python3", progress_bar=False, config=config
+        )
 
 
 def copy_shipped(folder: Path) -> None:

@@ -9,8 +9,14 @@ from typing import Any
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
+from pygments.styles.default import DefaultStyle
 
 from kernellib.viz.explorer import Fragment, render
+
+
+class _Style(DefaultStyle):
+    background_color = "#fff"
+    line_number_color = "#9aa5b1"
 
 
 def source(definition: Any, start: str = "", stop: str = "") -> Fragment:
@@ -41,11 +47,12 @@ def _find(text: str, lines: Sequence[str], start: int) -> int:
 
 def _code(text: str, language: str, first_number: int | None = None) -> Fragment:
     formatter = HtmlFormatter(
+        style=_Style,
         noclasses=True,
         linenos="inline" if first_number else False,
         linenostart=first_number or 1,
         cssclass="kl-source",
-        cssstyles="color: #1f2933; overflow-x: auto; padding: 8px 10px; border-radius: 6px",
+        cssstyles="color: #1f2933; overflow-x: auto; padding: 8px 10px; border: 1px solid #cbd2d9; border-radius: 6px",
         prestyles="margin: 0; color: inherit; background: none; white-space: pre; font-size: 12px",
     )
     return Fragment(highlight(text, get_lexer_by_name(language), formatter), text)

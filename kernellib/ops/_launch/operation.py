@@ -81,11 +81,9 @@ class Operation(Generic[Tensors, Options]):
 
     def _remember(self, key: tuple[object, ...], present: list[Tensor], plan: Plan) -> None:
         # torch.compile's guard compares shapes, strides, dtypes and devices in C++, five times faster than Python.
-        layouts = TensorGuards(
-            *present,
-            dynamic_dims_sizes=[list(tensor.shape) for tensor in present],
-            dynamic_dims_strides=[list(tensor.stride()) for tensor in present],
-        )
+        sizes: list[Any] = [list(tensor.shape) for tensor in present]
+        strides: list[Any] = [list(tensor.stride()) for tensor in present]
+        layouts = TensorGuards(*present, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         if len(self._plans) >= MAX_KEYS:
             self._plans.clear()
         self._plans[key] = [(layouts, plan), *self._plans.get(key, ())][:MAX_PLANS_PER_KEY]

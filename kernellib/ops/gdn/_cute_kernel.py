@@ -137,9 +137,10 @@ class GdnDecode:
                     cute.arch.sync_threads()
                 output = self.advance(tSrS, sTokens[token % tile.warps, None], first_row, row_lane)
                 if const_expr(mSteps is not None):
-                    self.store_state(tSrS, mSteps[request, token, head, None, None], first_row, row_lane)
+                    gStep = mSteps[request, token, head, None, None]  # type: ignore[index]
+                    self.store_state(tSrS, gStep, first_row, row_lane)
                 if const_expr(mTokenSlots is not None):
-                    slot = Index(mTokenSlots[request, token])
+                    slot = Index(mTokenSlots[request, token])  # type: ignore[index]
                     if slot >= n_slots:
                         output = Float32(NAN)
                     elif slot >= 0:

@@ -1,0 +1,69 @@
+"""Figures of a benchmark's rows, as `kernellib bench --json` stores them."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from kernellib.viz.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, new_figure, picture
+
+Row = Mapping[str, Any]
+PEER_MARKS = ((ORANGE, "s"), (GREEN, "^"), (PURPLE, "D"))
+
+
+def speed_up(row: Row) -> float:
+    """Over the faster peer."""
+    return float(min(row["peers_us"].values()) / row["kernellib_us"])
+
+
+@picture
+def draw_speed(rows: Sequence[Row], device: str) -> Figure:
+    """Each kernel's time as a share of the memory roofline."""
+    title = f"Speed on an {device}"
+    if compared := [speed_up(row) for row in rows if row["peers_us"]]:
+        mean = statistics.geometric_mean(compared)
+        title += f": {mean:.2f}x the faster peer, from {min(compared):.2f}x to {max(compared):.2f}x"
+    figure = new_figure(title, 1.3 + 0.27 * len(rows))
+    axes = _one_line_each(figure, rows)
+    peers = dict.fromkeys(name for row in rows for name in row["peers_us"])
+    for name, (colour, marker) in zip(peers, PEER_MARKS, strict=False):
+        shares = {n: row["floor_us"] / row["peers_us"][name] for n, row in enumerate(rows) if name in row["peers_us"]}
+        axes.plot(list(shares.values()), list(shares), marker, color=colour, label=name)
+    ours = [row["floor_us"] / row["kernellib_us"] for row in rows]
+    axes.plot(ours, range(len(rows)), "o", color=BLUE, label="kernellib")
+    for line, row in enumerate(rows):
+        ratio = f"{speed_up(row):5.2f}x" if row["peers_us"] else ""
+        text = f"{row['kernellib_us']:7.1f} µs {ratio}"
+        axes.text(1.01, line, text, va="center", family="monospace", size=9, transform=axes.get_yaxis_transform())
+    axes.axvline(1, color=INK, linewidth=0.8)
+    axes.set(xlabel="the floor (bytes that must move, at the card's copy rate) over the time taken")
+    axes.set_xlim(0, max(1, *ours) * 1.01)
+    axes.xaxis.set_major_formatter("{x:.0%}")
+    figure.legend(loc="outside lower center", ncols=1 + len(peers))
+    return figure
+
+
+@picture
+def draw_cost(rows: Sequence[Row], variant: str, subject: str, device: str) -> Figure:
+    """What our kernel pays for `subject`, against the `variant` that does without it."""
+    costs = [row["kernellib_us"] / row["variants_us"][variant] - 1 for row in rows]
+    title = f"{subject} change the time by {statistics.median(costs):+.1%} at the median, on an {device}"
+    figure = new_figure(title, 1.0 + 0.24 * len(rows))
+    axes = _one_line_each(figure, rows)
+    differences = [f"{row['kernellib_us'] - row['variants_us'][variant]:+.2f} µs" for row in rows]
+    axes.bar_label(axes.barh(range(len(rows)), costs, 0.6, color=BLUE), differences, padding=4)
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    reach = max(0.05, *map(abs, costs)) * 1.3
+    axes.set(xlabel=f"time against the same kernel with {variant} (left is faster)", xlim=(-reach, reach))
+    axes.xaxis.set_major_formatter("{x:+.0%}")
+    return figure
+
+
+def _one_line_each(figure: Figure, rows: Sequence[Row]) -> Axes:
+    axes = figure.subplots()
+    axes.set_yticks(range(len(rows)), [row["case"] for row in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.grid(axis="y")
+    return axes
