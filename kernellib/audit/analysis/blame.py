@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernellib.audit.analysis.execution.results import Read, Value
@@ -10,6 +10,7 @@ from kernellib.audit.analysis.proof.replay import Replay
 from kernellib.audit.analysis.symbolic.expression import WRAP, Expr, atoms_in
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.ptx.syntax import Instruction
+from kernellib.audit.records import SourceLine
 
 # A witness's loaded values are for reading, and a reduction can rest on thousands.
 _MAX_VISITED = 4000
@@ -41,18 +42,20 @@ class Step:
 class Overflow:
     word: Word
     exact: int
-    # The instruction whose result first did not fit, with its operands' exact values, and the one that read the word.
+    # Whether the value was right in a wider word.
+    narrowed: bool
+    # The instruction whose result first did not fit, its operands' exact values, and the factors of any products.
     culprit: Instruction | None
     operands: tuple[int, ...]
-    reader: Instruction | None
-    # The factors of an operand that is a product, by the operand's position.
     products: dict[int, tuple[int, int]]
-    # The nearest instruction to the culprit that has a source line of its own.
+    # The instruction that read the result as a word.
+    reader: Instruction | None
+    # From the culprit to the reader, the first that has a source line of its own.
     blamed: Instruction | None
 
 
-def find_overflow(roots: Sequence[Value], replay: Replay) -> Overflow | None:
-    """The wrap that makes the first of the roots differ from what exact arithmetic gives."""
+def find_overflow(roots: Sequence[Value], replay: Replay, loops: Collection[SourceLine] = ()) -> Overflow | None:
+    """The wrap that makes the first of the roots differ from what exact arithmetic gives. `loops` are around them."""
 
     def differs(step: Step) -> bool:
         expr = step.expr
@@ -71,8 +74,8 @@ def find_overflow(roots: Sequence[Value], replay: Replay) -> Overflow | None:
     viewed = [operand for operand in step.operands if replay.intended(operand.expr) == exact]
     viewed = viewed or [operand for operand in step.operands if not _fits(operand, word, replay)]
     if not viewed or step.value.read is not None:
-        return Overflow(word, exact, reader, (), reader, {}, reader)
-    return _first_to_overflow(viewed[0], word, reader, replay)
+        return Overflow(word, exact, True, reader, (), {}, reader, reader)
+    return _first_to_overflow(viewed[0], word, reader, replay, loops)
 
 
 def _taken_first(step: Step, replay: Replay) -> list[Step]:
@@ -87,15 +90,19 @@ def _fits(step: Step, word: Word, replay: Replay) -> bool:
     return word.lowest_intended <= replay.intended(step.expr) <= word.high
 
 
-def _first_to_overflow(step: Step, word: Word, reader: Instruction | None, replay: Replay) -> Overflow:
-    located = reader
+def _first_to_overflow(
+    step: Step, word: Word, reader: Instruction | None, replay: Replay, loops: Collection[SourceLine]
+) -> Overflow:
+    blamed = reader
     while True:
         instruction = step.value.instruction
-        if instruction is not None and instruction.location is not None and instruction.location.exact:
-            located = instruction
-        if step.value.read is not None or (
-            instruction and instruction.types and instruction.types[-1].bits > word.bits
-        ):
+        location = instruction.location if instruction else None
+        # Compilers turn `i * stride` into a running sum, which they may widen, and put it on the loop's own line.
+        invented = location is not None and location.source in loops
+        if location is not None and location.exact and not invented:
+            blamed = instruction
+        narrows = instruction is not None and bool(instruction.types) and instruction.types[-1].bits > word.bits
+        if step.value.read is not None or (narrows and not invented):
             break
         inner = next((operand for operand in _taken_first(step, replay) if not _fits(operand, word, replay)), None)
         if inner is None or (inner.value.instruction is None and not inner.value.operands):
@@ -104,16 +111,18 @@ def _first_to_overflow(step: Step, word: Word, reader: Instruction | None, repla
     operands = [] if step.value.read else step.operands
     products = {i: factors for i, operand in enumerate(operands) if (factors := _factors(operand, replay))}
     values = tuple(replay.intended(operand.expr) for operand in operands)
-    return Overflow(word, replay.intended(step.expr), instruction, values, reader, products, located)
+    return Overflow(word, replay.intended(step.expr), narrows and not invented, instruction, values, products, reader, blamed)
 
 
 def _factors(step: Step, replay: Replay) -> tuple[int, int] | None:
-    instruction = step.value.instruction
+    instruction, expr = step.value.instruction, step.expr
+    if instruction is None and not step.operands and expr.constant == 0 and len(expr.terms) == 1:
+        return replay.intended(expr.terms[0][0].expr), expr.terms[0][1]
     if instruction is None or instruction.opcode not in ("mul", "shl") or len(step.operands) != 2:
         return None
     a, b = (replay.intended(operand.expr) for operand in step.operands)
     b = b if instruction.opcode == "mul" else 1 << min(max(b, 0), 64)
-    return (a, b) if a * b == replay.intended(step.expr) else None
+    return (a, b) if a * b == replay.intended(expr) and 1 not in (a, b) else None
 
 
 def reads(roots: Sequence[Value], replay: Replay) -> Iterator[tuple[Step, Read]]:

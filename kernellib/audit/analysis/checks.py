@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from kernellib.audit.analysis import explain
 from kernellib.audit.analysis.execution.results import Execution, LoopBound, MemoryAccess
@@ -29,6 +30,8 @@ class Verdicts:
     faults: list[Finding] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     faulty_sites: set[Site] = field(default_factory=set)
+    # Whether some fault is certain, but not the address that its report shows.
+    vague: bool = False
 
 
 class Checker:
@@ -73,6 +76,12 @@ class Checker:
         if gap not in self._verdicts.gaps:
             self._verdicts.gaps.append(gap)
 
+    def _add_fault(self, finding: Finding) -> None:
+        """One wrap that spoils several loads of a tensor is one fault."""
+        faults, key = self._verdicts.faults, attrgetter("kind", "file", "line", "inlined_at", "tensor", "operation")
+        if all(key(finding) != key(other) for other in faults):
+            faults.append(finding)
+
     def _why_open(self, answer: Answer) -> str:
         if answer.doubts:
             return explain.describe_doubts(answer.doubts, self._launch)
@@ -90,7 +99,8 @@ class Checker:
             replay = answer.witness
             if replay is not None and not self._explainer.rests_on_stray_load(access, replay):
                 finding = self._explainer.overflow(access, replay) if overflows else None
-                self._verdicts.faults.append(finding or self._explainer.access("out-of-bounds", access, replay))
+                self._add_fault(finding or self._explainer.access("out-of-bounds", access, replay))
+                self._verdicts.vague |= not replay.is_certain(access.offset)
                 self._verdicts.faulty_sites.add(site)
                 return True
             if not answer.refuted and reason is None:

@@ -111,7 +111,8 @@ class Explainer:
             effect = f"a lane of {where} that should be masked off is live, and lands {finding.landing.description}"
         else:
             effect = f"a lane of {where} that should be live is masked off"
-        return self._blamed(finding, blame.find_overflow(roots if runs == should_run else roots[1:], replay), effect)
+        overflow = blame.find_overflow(roots if runs == should_run else roots[1:], replay, [p.loop for p in access.passes])
+        return self._blamed(finding, overflow, effect)
 
     def loop_overflow(self, bound: LoopBound, replay: Replay) -> Finding:
         source = location_of(bound.branch, self._launch).source
@@ -137,18 +138,20 @@ class Explainer:
     def _blamed(self, finding: Finding, overflow: blame.Overflow | None, effect: str) -> Finding:
         if overflow is None:
             return replace(finding, message=f"Integer arithmetic wraps, so {effect}.", advice="Widen it to int64.")
-        narrows = _is_narrowing(overflow)
-        what = f"A value is narrowed to {overflow.word}" if narrows else f"{overflow.word} arithmetic wraps"
+        what = f"A value is narrowed to {overflow.word}" if overflow.narrowed else f"{overflow.word} arithmetic wraps"
         finding = replace(
             finding, message=f"{what}, so {effect}.", advice=self._advice(overflow), arithmetic=_arithmetic(overflow)
         )
         if overflow.blamed is None or overflow.blamed.location is None:
             return finding
         location = overflow.blamed.location
+        if not (overflow.culprit and overflow.culprit.location and overflow.culprit.location.exact):
+            unsure = "The compiler kept no line for the operation, which may be further up."
+            finding = replace(finding, message=f"{finding.message} {unsure}")
         return replace(finding, file=location.source.file, line=location.source.line, inlined_at=location.inlined_at)
 
     def _advice(self, overflow: blame.Overflow) -> str:
-        if _is_narrowing(overflow):
+        if overflow.narrowed:
             return f"Keep the value in a type wider than {overflow.word}."
         wider = "int64" if overflow.word.bits >= 32 else "int32"
         advice = f"Widen an operand to {wider} before this operation."
@@ -169,6 +172,8 @@ class Explainer:
         else:
             description = f"inside {tensor.name}, at element {offset // tensor.itemsize:,}"
             description += f" and not {intended // tensor.itemsize:,}" * (intended != offset)
+        if not replay.is_certain(access.offset):
+            description += " (for one possible value of the data)"
         return Landing(
             offset, intended, tensor.itemsize, tensor.storage.nbytes, start <= offset <= end - nbytes, description
         )
@@ -196,17 +201,11 @@ def _bounds_advice(access: MemoryAccess, witness: Witness, landing: Landing) -> 
     if negative is not None and landing.offset_bytes < 0:
         return f"{negative.tensor} holds {negative.value:,}. Mask the {access.operation} where that index is negative."
     if witness.loaded:
-        return f"Check the values of {witness.loaded[0].tensor} against the size of {access.tensor.name}, or mask the lanes outside it."
+        index = witness.loaded[0].tensor
+        return f"Check the values of {index} against the size of {access.tensor.name}, or mask the lanes outside it."
     if access.mask.is_per_thread:
         return f"Mask the {access.operation} against the size of {access.tensor.name}."
     return f"The mask lets this lane through. Check that it covers every axis of {access.tensor.name}, and the strides."
-
-
-def _is_narrowing(overflow: blame.Overflow) -> bool:
-    culprit = overflow.culprit
-    if culprit is None or not culprit.types:
-        return False
-    return culprit.opcode in ("cvt", "mov", "prmt", "ld") or culprit.types[-1].bits > overflow.word.bits
 
 
 def _is_explicit_widening(reader: Instruction, launch: Launch) -> bool:
@@ -216,7 +215,7 @@ def _is_explicit_widening(reader: Instruction, launch: Launch) -> bool:
 
 def _arithmetic(overflow: blame.Overflow) -> str:
     wrapped = overflow.word.reduce(overflow.exact)
-    if _is_narrowing(overflow):
+    if overflow.narrowed:
         return f"{overflow.exact:,} as {overflow.word} is {wrapped:,}"
     texts = [
         "{:,} x {:,}".format(*overflow.products[i]) if i in overflow.products else f"{value:,}"
@@ -229,7 +228,7 @@ def _arithmetic(overflow: blame.Overflow) -> str:
     elif len(values) == 2 and opcode == "shl" and 0 <= values[1] < 64:
         formula = f"{texts[0]} x {1 << values[1]:,}"
     elif len(values) == 2 and values[0] + values[1] == overflow.exact:
-        formula = " + ".join(sorted(texts, key=lambda text: " x " not in text))
+        formula = " + ".join(sorted((text for text in texts if text != "0"), key=lambda text: " x " not in text))
     elif len(values) == 2 and opcode in ("mul", "sub"):
         formula = f"{texts[0]} x {texts[1]}" if opcode == "mul" else f"{texts[0]} - {texts[1]}"
     return f"{formula + ' = ' if formula else ''}{overflow.exact:,}, wraps to {wrapped:,}"

@@ -61,11 +61,11 @@ def _exceeded_limits(launch: Launch) -> Iterator[Finding]:
 
 def _analyse(launch: Launch, deadline: float, quick: bool) -> LaunchResult:
     execution, options = _execute_with_stores(launch, deadline)
-    result = _judge(launch, execution, deadline, quick)
-    if result.verdict == "undecided" and (execution.approximated or execution.coarsened):
+    result, vague = _judge(launch, execution, deadline, quick)
+    if (result.verdict == "undecided" or (vague and not quick)) and (execution.approximated or execution.coarsened):
         finer = replace(options, unrolled=frozenset(execution.approximated), max_crossing_atoms=_FINE_CROSSING_ATOMS)
         with contextlib.suppress(TimeoutError):
-            second = _judge(launch, execute(launch, finer, deadline), deadline, quick)
+            second, _ = _judge(launch, execute(launch, finer, deadline), deadline, quick)
             if second.verdict != "undecided":
                 return second
     return result
@@ -86,7 +86,8 @@ def _execute_with_stores(launch: Launch, deadline: float) -> tuple[Execution, Op
     return execution, options
 
 
-def _judge(launch: Launch, execution: Execution, deadline: float, quick: bool) -> LaunchResult:
+def _judge(launch: Launch, execution: Execution, deadline: float, quick: bool) -> tuple[LaunchResult, bool]:
+    """The result, and whether the address of some fault is only an example."""
     solver = Solver(execution.facts, deadline)
     verdicts = Checker(launch, execution, solver, stop_at_fault=quick).run()
     findings, headroom, written = list(verdicts.faults), None, writes.everything(launch)
@@ -96,4 +97,4 @@ def _judge(launch: Launch, execution: Execution, deadline: float, quick: bool) -
             findings += remarks.remarks(launch, execution, solver, verdicts.faulty_sites)
             headroom = None if verdicts.faults else remarks.headroom(launch, execution, solver)
     n_accesses = len({site_of(access, launch) for access in execution.accesses})
-    return LaunchResult(launch.kernel, tuple(findings), tuple(verdicts.gaps), headroom, written, n_accesses)
+    return LaunchResult(launch.kernel, tuple(findings), tuple(verdicts.gaps), headroom, written, n_accesses), verdicts.vague

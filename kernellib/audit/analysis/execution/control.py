@@ -166,7 +166,7 @@ class _LoopRun:
             solution.unsolved,
             lambda expr: rename(known(expr)),
             all_of([self._path, trial.repeats]),
-            counter.high,
+            counter,
             lambda r, low, high: self._invent(r.register, counter.expr, low, high),
         )
         values = {r.register: _carried(form, initial[r.register], ends[r.register]) for r, form in forms.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kernellib.audit.analysis.execution import integers, warps
+from kernellib.audit.analysis.execution import halves, integers, warps
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
 from kernellib.audit.analysis.execution.paths import choose
@@ -70,6 +70,9 @@ def _arithmetic(state: State, instruction: Instruction) -> bool:
     sources = _sources(state, instruction, count)
     if len(instruction.operands) != count + 1 or isinstance(instruction.operands[0], Group):
         return False
+    if instruction.mnemonic == "or.b64" and (whole := halves.joined_by_or(*sources)):
+        state.assign(instruction, instruction.operands[0], whole)
+        return True
     result = integers.compute(instruction, [source.expr for source in sources])
     if result is None and instruction.opcode in ("popc", "clz"):
         result = state.invent(instruction, 0, instruction.types[0].bits)
@@ -92,14 +95,18 @@ def _mov(state: State, instruction: Instruction) -> None:
         raise PtxError("mov cannot split its type into that many parts", instruction.ptx_line)
     values = tuple(state.value(source, instruction, bits // len(sources)) for source in sources)
     whole = values[0]
-    if len(values) > 1:
+    if (bits, len(values)) == (64, 2):
+        whole = Value(halves.join(values[0].expr, values[1].expr), None, values)
+    elif len(values) > 1:
         whole = Value(words.pack([value.expr for value in values], bits // len(values)), None, values)
     if len(destinations) == 1:
         state.assign(instruction, destinations[0], whole)
         return
     part_bits = bits // len(destinations)
+    # Taking one part is a narrowing. Two halves of 64 bits are one value that will be joined again.
+    several = bits <= 32 and sum(name in state.slice.needed for name in instruction.writes) > 1
     for i, destination in enumerate(destinations):
-        part = words.field(whole.expr, i * part_bits, part_bits)
+        part = (words.part if several else words.field)(whole.expr, i * part_bits, part_bits)
         state.assign(instruction, destination, Value(part, instruction, (whole,)))
 
 

@@ -123,6 +123,10 @@ def _logical(op: BitOp, a: Expr, b: Expr, word: Word) -> Expr:
             if (word.bits, end) == (64, 32) and start < _SHORTEST_HASH_SHIFT:
                 # How a narrowing to uint32 and the extension back are written.
                 return divide(view(a, Word(32, signed=False)), 1 << start) * (1 << start)
+    atom = packed(a)
+    if atom is not None and (b.is_constant or ((other := packed(b)) is not None and other.data == atom.data)):
+        part, starts = Word(atom.data, signed=False), range(0, word.bits, atom.data)
+        return pack([_logical(op, *(words.part(x, start, part.bits) for x in (a, b)), part) for start in starts], part.bits)
     a, b = _number(a, word), _number(b, word)
     if op == "and":
         return bitwise(op, _excused(a), _excused(b))
@@ -170,6 +174,10 @@ def _shr(instruction: Instruction, a: Expr, b: Expr) -> Expr:
         # A left shift and this one extract a bit field.
         return divide(cast(a, word), 1 << shift)
     operand = view(a, word)
+    few_values = a.is_per_thread or logic.two_valued(a) or a.high < 0
+    if not word.signed and few_values and word.lowest_intended <= a.low < 0 and 2 * shift < word.bits:
+        # Folded into a plain number, the shifted-in zeros would look like an overflow where they are dropped again.
+        operand = words.unresolved_wrap(a, word)
     hashes = shift >= _SHORTEST_HASH_SHIFT and not word.signed
     return divide(_excused(operand) if hashes else operand, 1 << shift)
 

@@ -103,7 +103,7 @@ def bound(
     unsolved: list[Recurrence],
     known: Callable[[Expr], Expr],
     repeats: Expr,
-    last_pass: int,
+    counter: Atom,
     invent: Callable[[Recurrence, int, int], Expr],
 ) -> dict[Recurrence, Expr]:
     """Over-approximate what has no closed form, as a running sum or by bounds that every pass preserves.
@@ -115,7 +115,7 @@ def bound(
     for recurrence in unsolved:
         step, initial, following = known(recurrence.step), recurrence.initial, known(recurrence.following)
         if step.within(-1 << 63, 1 << 63) and not step.uses & WRAP:
-            drift = invent(recurrence, last_pass * min(step.low, 0), last_pass * max(step.high, 0))
+            drift = invent(recurrence, counter.high * min(step.low, 0), counter.high * max(step.high, 0))
             forms[recurrence] = initial + drift
         elif any(atom.op == "pointer" for atom, _ in initial.terms) or initial.uses & WRAP:
             forms[recurrence] = initial + invent(recurrence, -UNBOUNDED, UNBOUNDED)
@@ -135,7 +135,7 @@ def bound(
             continue
         wrapping = [r for r, ladder in ladders.items() if _may_wrap(assume(known(r.following)), given)]
         if not wrapping:
-            return forms
+            return {r: select_word(less(counter.expr, 1), r.initial, form) for r, form in forms.items()}
         for recurrence in wrapping:
             del ladders[recurrence]
             forms[recurrence] = invent(recurrence, -UNBOUNDED, UNBOUNDED)

@@ -11,7 +11,7 @@ from kernellib.audit.analysis.execution.results import UNBOUNDED, Execution, Obs
 from kernellib.audit.analysis.execution.shared_memory import SharedMemory
 from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, Expr, constant, unknown
 from kernellib.audit.analysis.symbolic.logic import all_of, is_condition, negate, nonnegative
-from kernellib.audit.analysis.symbolic.words import Word
+from kernellib.audit.analysis.symbolic.words import Word, note_literal
 from kernellib.audit.ptx.flow import Loop
 from kernellib.audit.ptx.slicing import Slice
 from kernellib.audit.ptx.syntax import Address, Immediate, Instruction, Module, Name, Operand, PtxError, Register
@@ -70,7 +70,9 @@ class State:
         if isinstance(operand, Immediate):
             if bits == 1:
                 return Value(TRUE if operand.value else FALSE)
-            return Value(constant(Word(bits, signed=True).reduce(operand.value)))
+            literal = Word(bits, signed=True).reduce(operand.value)
+            note_literal(literal)
+            return Value(constant(literal))
         if isinstance(operand, Name):
             return Value(self.constants.names.get(operand.name) or self.data(operand.name, 64))
         if isinstance(operand, Address):

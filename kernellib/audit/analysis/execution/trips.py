@@ -21,7 +21,7 @@ MAX_PASSES = 1 << 40
 
 @dataclass(frozen=True)
 class Trips:
-    # Whether another pass follows pass `counter`. Once false it stays false. It has still to be checked against the code.
+    # Whether another pass follows pass `counter`. Once false it stays false. It has yet to be checked against the code.
     repeats: Expr
     last_pass: Expr
     # False if the loop may also end sooner, for a reason that has no closed form.

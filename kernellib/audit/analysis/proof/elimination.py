@@ -1,7 +1,7 @@
 """Fourier-Motzkin elimination with integer rounding, for all threads and enumerated points at once.
 
 An inequality's constant is an array over them, so a mask such as `row + rows[thread] < n` bounds an address such as
-`(row + rows[thread]) * stride + columns[thread]` exactly. Atoms that are not linear enter by inequalities that they obey.
+`(row + rows[thread]) * stride + columns[thread]` exactly. Other operations enter by inequalities that they obey.
 """
 
 import math

@@ -30,11 +30,19 @@ class Replay:
         self._memory: dict[tuple[Span, Expr], int] = {}
         self._real = Rewrite(self._resolve_real, lambda _: True)
         self._complete = Rewrite(self._resolve_any, lambda _: True)
+        # The same address may be written another way in what is replayed later.
+        for atom in sorted(point.values, key=lambda atom: atom.order):
+            if atom.op == "load":
+                self._real(atom.expr)
 
     def confirms(self, claim: Expr) -> bool:
         """Whether the claim holds here whatever the values that are only bounded turn out to be."""
         residue = self._real(claim)
         return residue is TRUE or refute(negate(residue), _PROOF_BUDGET)
+
+    def is_certain(self, expr: Expr) -> bool:
+        """Whether the value is the same whatever the values that are only bounded turn out to be."""
+        return self._real(machine(expr)).is_constant
 
     def machine(self, expr: Expr) -> int:
         return self._complete(machine(expr)).constant

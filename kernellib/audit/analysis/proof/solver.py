@@ -103,7 +103,7 @@ class Solver:
         for point in points:
             replay = Replay(point)
             if replay.confirms(claim):
-                point = Point(point.thread, {a: point.values.get(a, plainest(a)) for a in variables_in([claim])})
+                point = Point(point.thread, {atom: replay.machine(atom.expr) for atom in variables_in([claim])})
                 earlier = Replay(sampling.earliest(claim, point))
                 return Answer(witness=earlier if earlier.confirms(claim) else replay)
             if replay.machine(claim):

@@ -118,7 +118,11 @@ def _undo_reciprocal(dividend: Expr, divisor: int) -> Expr | None:
             if numerator == 0 or numerator * denominator >= multiplier:
                 return None
             correction = divide(operand * error + dividend.constant * denominator, divisor)
-            return divide(operand * numerator + correction, denominator)
+            scaled = operand * numerator + correction
+            if correction.high - correction.low <= 1 or denominator == 1:
+                return divide(scaled, denominator)
+            # `divide` would fold the correction back in.
+            return make("div", (scaled, constant(denominator)), scaled.low // denominator, scaled.high // denominator)
     return None
 
 

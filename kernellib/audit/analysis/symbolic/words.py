@@ -19,6 +19,7 @@ from kernellib.audit.analysis.symbolic.expression import (
     Expr,
     constant,
     make,
+    remembered,
     trailing_zeros,
     without_pointers,
 )
@@ -77,8 +78,29 @@ def wrap(expr: Expr, word: Word) -> Expr:
                 return wrap(expr + (atom.args[0] - atom.expr) * coefficient, word)
             if expr is atom.expr:
                 return cast(expr, word)
+        if (shifted := _with_sign_shifted_in(atom, coefficient, word)) is not None:
+            return wrap(expr + (shifted - atom.expr) * coefficient, word)
     if expr.within(word.lowest_intended, word.high) or _is_bit_pattern(expr, word):
         return cast(expr, word)
+    return unresolved_wrap(expr, word)
+
+
+def _with_sign_shifted_in(atom: Atom, coefficient: int, word: Word) -> Expr | None:
+    """Compilers shift a negative number as unsigned if the bits that this gets wrong are dropped later."""
+    if atom.op != "div" or not atom.args[1].is_constant:
+        return None
+    dividend, divisor = atom.args[0], atom.args[1].constant
+    for inner, c in dividend.terms:
+        if inner.op in ("cast", "wrap") and not inner.data.signed and inner.args[0].low < 0:
+            error, inexact = divmod(c << inner.data.bits, divisor)
+            fits = inner.op == "wrap" or inner.args[0].within(inner.data.lowest_intended, inner.data.high)
+            if fits and not inexact and error * coefficient % (1 << word.bits) == 0:
+                return divide(dividend + (inner.args[0] - inner.expr) * c, divisor)
+    return None
+
+
+def unresolved_wrap(expr: Expr, word: Word) -> Expr:
+    """The atom itself, which stays even if its value is known."""
     # The bounds hold under both readings, so that no simplification hides a difference between them.
     low, high = min(word.low, expr.low), max(word.high, expr.high)
     return make("wrap", (expr,), low, high, word, WRAP | _marks(expr), min(expr.zeros, word.bits))
@@ -92,8 +114,15 @@ def intended_reading(expr: Expr, word: Word) -> Expr:
     return expr + between(expr, word.lowest_intended, -1) * (1 << word.bits)
 
 
+def note_literal(value: int) -> None:
+    """A hash's multiplier is written in the code. A stride that arrives as an argument is never taken for one."""
+    odd_part = abs(value) >> trailing_zeros(value)
+    if odd_part >= _SMALLEST_HASH_MULTIPLIER:
+        remembered("multipliers", set).add(odd_part)
+
+
 def has_hash_multiplier(expr: Expr) -> bool:
-    return any(abs(c) >> trailing_zeros(c) >= _SMALLEST_HASH_MULTIPLIER for _, c in expr.terms)
+    return any(c % multiplier == 0 for multiplier in remembered("multipliers", set) for _, c in expr.terms)
 
 
 def _marks(expr: Expr) -> int:
@@ -107,9 +136,9 @@ def _is_bit_pattern(expr: Expr, word: Word) -> bool:
 
 def pack(parts: Sequence[Expr], part_bits: int) -> Expr:
     """Several values side by side in one register, lowest first."""
-    if all(part is divide(parts[0], 1 << (i * part_bits)) for i, part in enumerate(parts) if i):
+    if all(item is divide(parts[0], 1 << (i * part_bits)) for i, item in enumerate(parts) if i):
         return parts[0]
-    if all(part.is_constant and part.within(-1 << (part_bits - 1), (1 << part_bits) - 1) for part in parts):
+    if all(item.is_constant and item.within(-1 << (part_bits - 1), (1 << part_bits) - 1) for item in parts):
         return _concatenated(parts, part_bits, cast(parts[-1], Word(part_bits, True)))
     return make("pack", tuple(parts), 0, (1 << (part_bits * len(parts))) - 1, part_bits, SCRAMBLED)
 
@@ -138,11 +167,12 @@ def select_word(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     if atom is None or condition.is_constant:
         return select(condition, chosen, otherwise)
     starts = range(0, atom.data * len(atom.args), atom.data)
-    parts = [select_word(condition, _part(chosen, s, atom.data), _part(otherwise, s, atom.data)) for s in starts]
+    parts = [select_word(condition, part(chosen, s, atom.data), part(otherwise, s, atom.data)) for s in starts]
     return pack(parts, atom.data)
 
 
-def _part(expr: Expr, start: int, bits: int) -> Expr:
+def part(expr: Expr, start: int, bits: int) -> Expr:
+    """One of the values in a register that is known to hold several."""
     if expr.is_constant:
         return constant(Word(bits, True).reduce(expr.constant >> start))
     return field(expr, start, bits) if packed(expr) else cast(field(expr, start, bits), Word(bits, True))
@@ -164,6 +194,6 @@ def _unpacked(expr: Expr, word: Word, *, exact: bool) -> Expr:
 
 def _concatenated(parts: Sequence[Expr], part_bits: int, top: Expr, *, exact: bool = False) -> Expr:
     total = ZERO
-    for i, part in enumerate(parts[:-1]):
-        total += (wrap if exact else cast)(part, Word(part_bits, False)) * (1 << (i * part_bits))
+    for i, item in enumerate(parts[:-1]):
+        total += (wrap if exact else cast)(item, Word(part_bits, False)) * (1 << (i * part_bits))
     return total + top * (1 << ((len(parts) - 1) * part_bits))
