@@ -60,3 +60,5 @@ class Launch:
     site: SourceLine
     # Blocks per cluster. `grid` counts blocks, not clusters.
     cluster: tuple[int, int, int] = (1, 1, 1)
+    # The kernel's symbol in the PTX, where that is a mangled form of `kernel`.
+    entry: str | None = None

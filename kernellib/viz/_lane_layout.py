@@ -13,7 +13,7 @@ from kernellib.viz.style import BLUE, GREY, ORANGE, PURPLE, RED
 # Beyond these, cell borders blur into grey, and so do the bands that join lanes to memory.
 _MOST_CELLS, _MOST_BANDS = 128, 12
 # Lanes that cover a sliver of a large tensor stay visible.
-_NARROWEST = 0.004
+_NARROWEST = 0.006
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,18 @@ def lay_out(trace: LaneTrace) -> Layout:
         start += len(members)
     program = f"{trace.program[0]:,}" if trace.program[1:] == (0, 0) else str(trace.program)
     passes = "".join(f", iteration {index:,}" for index in trace.iterations)
-    by_state = {state: [lane for lane in lanes if lane.state == state] for state in MARKS}
+    by_state = {
+        state: [lane for lane in lanes if lane.state == state] for state in dict.fromkeys(lane.state for lane in lanes)
+    }
     return Layout(
         heading=f"{access.operation} on line {access.source.line}, program {program}{passes}",
-        stretches=stretches,
+        # Where slivers overlap in memory, the live ones lie on top.
+        stretches=sorted(stretches, key=lambda stretch: not stretch.state.startswith("masked")),
         draws_bands=len(stretches) <= _MOST_BANDS,
         cell_borders=[place / len(lanes) for place in range(1, len(lanes))] if len(lanes) <= _MOST_CELLS else [],
         tensor=in_memory(trace.first_offset, trace.end_offset),
         tensor_label=f"{access.tensor}: {_extent(trace)}",
-        states={state: _describe(members) for state, members in by_state.items() if members},
+        states={state: _describe(members) for state, members in by_state.items()},
     )
 
 

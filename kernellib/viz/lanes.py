@@ -1,5 +1,6 @@
 """The lanes of one access, and where in memory they point."""
 
+import sys
 from collections.abc import Mapping
 
 from matplotlib.axes import Axes
@@ -23,7 +24,10 @@ def draw_lanes(traces: Mapping[str, LaneTrace], title: str | None = None) -> Fig
     if not traces:
         raise ValueError("traces is empty; give at least one label with its trace")
     worst = max(traces, key=lambda label: gravity(traces[label]))
-    figure = new_figure(title or f"{worst}: {conclusion(traces[worst])}", 0.4 + 1.75 * len(traces))
+    found = conclusion(traces[worst])
+    found = f"{worst}: {found}" if len(traces) > 1 else found[0].upper() + found[1:]
+    figure = new_figure(title or found, 0.45 + 1.9 * len(traces))
+    figure.set_layout_engine("constrained", h_pad=0.09)
     for axes, (label, trace) in zip(figure.subplots(len(traces), squeeze=False)[:, 0], traces.items(), strict=True):
         layout = lay_out(trace)
         axes.set_title(label, fontweight="bold", parse_math=False)
@@ -34,11 +38,11 @@ def draw_lanes(traces: Mapping[str, LaneTrace], title: str | None = None) -> Fig
 
 @picture
 def draw_offsets(traces: Mapping[int, LaneTrace], index_name: str) -> Figure:
-    """The furthest lane of each trace against its index, such as a row or a slot, with a zoom on the first that wraps."""
-    furthest = {index: traces[index].lanes for index in sorted(traces)}
-    lanes = {
-        index: live[-1] for index, every in furthest.items() if (live := [it for it in every if it.state in _LIVE])
-    }
+    """One lane's offset against an index, such as a row or a slot: the lane that wraps first, or else the furthest."""
+    live = {index: [lane for lane in traces[index].lanes if lane.state in _LIVE] for index in sorted(traces)}
+    wrapped = (place for every in live.values() for place, lane in enumerate(every) if lane.state == "wrapped")
+    chosen = next(wrapped, sys.maxsize)
+    lanes = {index: every[min(chosen, len(every) - 1)] for index, every in live.items() if every}
     if not lanes:
         raise ValueError("traces has no live lane; give at least one trace that has")
     tensor = next(iter(traces.values())).access.tensor
@@ -54,7 +58,7 @@ def draw_offsets(traces: Mapping[int, LaneTrace], index_name: str) -> Figure:
     )[0]
     _plot_offsets(panels[0], lanes, index_name)
     panels[0].set_ylabel(f"offset into {tensor} (billions of elements)", parse_math=False)
-    panels[0].legend(loc="upper left")
+    panels[0].legend(loc="lower right" if first is None else "lower left")
     panels[0].locator_params(axis="x", nbins=5)
     if first is not None:
         near = {index: lane for index, lane in lanes.items() if -2 <= index - first <= 1}

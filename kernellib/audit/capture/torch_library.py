@@ -19,6 +19,8 @@ _GENERAL = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional
 
 def install() -> None:
     vars(torch)["compile"] = _compile
+    # There is no compiler to hide from, and importing it to do so takes seconds.
+    vars(torch)["_disable_dynamo"] = _unchanged
     # Otherwise `wrap_triton` reaches the kernel through the compiler's own operator, which skips meta tensors.
     torch._library.triton.wrap_triton_enabled_default = False
 
@@ -39,6 +41,10 @@ def run_custom_operator(
     if on_device:
         recording.current().stop(f"The operator {name} has no CUDA implementation in Python for the auditor to follow.")
     return op(*args, **kwargs)
+
+
+def _unchanged(function: Any = None, recursive: bool = True) -> Any:
+    return _unchanged if function is None else function
 
 
 def _compile(model: Any = None, **options: Any) -> Any:

@@ -81,13 +81,13 @@ def _headline(report: "Report") -> str:
     if search is None:
         return f"{report.case} fails{at}." if report.faults else f"{report.case} is proved{at}."
     others = spell_all({name: size for name, size in report.sizes.items() if name != search.name})
-    given = f", with {others}" if others else ""
+    given = f" (with {others})" if others else ""
     if report.first_failing is None:
         sizes = "every size" if len(search.tried) == len(search.sizes) else f"the {len(search.tried)} sizes tried"
         return f"{report.case} is proved at {sizes} in {search.name}={spell(search.sizes)}{given}."
     size = report.first_failing[search.name]
     below = search.tried.get(size - search.sizes.step)
-    ending = f" {size - search.sizes.step:,} is clean." if below == "clean" else ""
+    ending = f" It is clean at {size - search.sizes.step:,}." if below == "clean" else ""
     if unsettled := sum(tried < size and outcome in ("undecided", "raised") for tried, outcome in search.tried.items()):
         ending += f" No verdict was reached at {_count(unsettled, 'smaller size')}."
     if not search.complete:

@@ -1,0 +1,35 @@
+import json
+
+from kernellib.publish.running import execute, find
+
+
+def shown(folder, parameters):
+    """The HTML that each cell shows."""
+    execute(find("00_audit"), parameters, folder / "run.ipynb")
+    cells = json.loads((folder / "run.ipynb").read_text())["cells"]
+    outputs = {cell["id"]: [output.get("data", {}) for output in cell.get("outputs", ())] for cell in cells}
+    return {name: "".join("".join(data.get("text/html", "")) for data in every) for name, every in outputs.items()}
+
+
+def test_as_shipped(tmp_path):
+    cells = shown(tmp_path, {"figures_dir": str(tmp_path)})
+    assert "first fails at rows=149,798" in cells["search"]
+    assert "pointers = x + row * width + columns" in cells["search"]
+    assert len(list(tmp_path.glob("audit_*.png"))) == 3
+
+
+def test_with_another_width_and_the_readers_case(tmp_path):
+    case = tmp_path / "mine.py"
+    case.write_text("""
+import torch, triton, triton.language as tl
+
+@triton.jit
+def fill(out):
+    tl.store(out + tl.program_id(0) * 64 + tl.arange(0, 64), 0)
+
+def tail(n):
+    fill[(triton.cdiv(n, 64),)](torch.empty(n, device="cuda"))
+""")
+    cells = shown(tmp_path, {"width": 1000, "most_rows": 3_000_000, "case": f"{case}:tail", "sizes": "n=64..1k"})
+    assert "first fails at rows=2,147,485" in cells["search"]
+    assert "first fails at n=65" in cells["yours"]
