@@ -99,9 +99,10 @@ def _first_to_overflow(
         location = instruction.location if instruction else None
         # Compilers turn `i * stride` into a running sum, which they may widen, and put it on the loop's own line.
         invented = location is not None and location.source in loops
-        if location is not None and location.exact and not invented:
-            blamed = instruction
         narrows = instruction is not None and bool(instruction.types) and instruction.types[-1].bits > word.bits
+        innocent = narrows and instruction is not None and instruction.opcode != "cvt"
+        if location is not None and location.exact and not invented and not innocent:
+            blamed = instruction
         if step.value.read is not None or (narrows and not invented):
             break
         inner = next((operand for operand in _taken_first(step, replay) if not _fits(operand, word, replay)), None)
@@ -111,12 +112,14 @@ def _first_to_overflow(
     operands = [] if step.value.read else step.operands
     products = {i: factors for i, operand in enumerate(operands) if (factors := _factors(operand, replay))}
     values = tuple(replay.intended(operand.expr) for operand in operands)
-    return Overflow(word, replay.intended(step.expr), narrows and not invented, instruction, values, products, reader, blamed)
+    return Overflow(
+        word, replay.intended(step.expr), narrows and not invented, instruction, values, products, reader, blamed
+    )
 
 
 def _factors(step: Step, replay: Replay) -> tuple[int, int] | None:
     instruction, expr = step.value.instruction, step.expr
-    if instruction is None and not step.operands and expr.constant == 0 and len(expr.terms) == 1:
+    if instruction is None and not step.operands and expr.constant == 0 and len(expr.terms) == 1 and not expr.atom:
         return replay.intended(expr.terms[0][0].expr), expr.terms[0][1]
     if instruction is None or instruction.opcode not in ("mul", "shl") or len(step.operands) != 2:
         return None
@@ -139,5 +142,7 @@ def reads(roots: Sequence[Value], replay: Replay) -> Iterator[tuple[Step, Read]]
                 continue
             yield step, read
         if step.value.instruction is None and len(operands) > 1:
-            operands = [_taken_first(step, replay)[0], *operands[2:]]
+            taken = _taken_first(step, replay)[0]
+            if replay.machine(taken.expr) == replay.machine(step.expr):
+                operands = [taken, *operands[2:]]
         pending += reversed(operands)

@@ -7,7 +7,8 @@ from operator import attrgetter
 from kernellib.audit.analysis import explain
 from kernellib.audit.analysis.execution.results import Execution, LoopBound, MemoryAccess
 from kernellib.audit.analysis.geometry import storage_extent, ways_out
-from kernellib.audit.analysis.proof.solver import Answer, Solver
+from kernellib.audit.analysis.proof.solver import Answer, Solver, is_unbounded
+from kernellib.audit.analysis.proof.specialising import specialised
 from kernellib.audit.analysis.symbolic.expression import WRAP, Atom, Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, at_least, conjuncts, differs, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, intended, machine, rebuild
@@ -40,6 +41,7 @@ class Checker:
         self._explainer = explain.Explainer(launch, execution.programs)
         self._verdicts = Verdicts()
         self._open_sites: set[Site] = set()
+        self._last_of_site = {site_of(access, launch): access for access in execution.accesses}
         self._cleaners: dict[Expr, Rewrite] = {}
 
     def run(self) -> Verdicts:
@@ -69,7 +71,7 @@ class Checker:
         return self._stop_at_fault and bool(self._verdicts.faults)
 
     def _is_unreachable(self, path: Expr) -> bool:
-        return all(self._solver.decide(reading(path)).refuted for reading in (machine, intended))
+        return all(self._solver.refutes(reading(path)) for reading in (machine, intended))
 
     def _add_gap(self, instruction: Instruction | None, reason: str) -> None:
         gap = explain.gap(self._launch, instruction, reason)
@@ -90,12 +92,16 @@ class Checker:
     def _check(self, access: MemoryAccess, *, thorough: bool) -> bool:
         """Whether the access is settled."""
         site = site_of(access, self._launch)
-        if site in self._verdicts.faulty_sites or (thorough and site in self._open_sites):
+        if site in self._verdicts.faulty_sites:
+            return True
+        if site in self._open_sites and (thorough or access is not self._last_of_site[site]):
+            # No proof is to be had. The instruction that ends the tile still gets a look, in case of a plain fault.
             return True
         self._solver.check_time()
-        reason = None
+        reason, hopeless = None, False
         for overflows, claim in self._violations(access):
-            answer = self._solver.decide(claim) if thorough else self._solver.glance(claim)
+            ask = self._solver.hunt if hopeless else self._solver.decide if thorough else self._solver.glance
+            answer = ask(claim)
             replay = answer.witness
             if replay is not None and not self._explainer.rests_on_stray_load(access, replay):
                 finding = self._explainer.overflow(access, replay) if overflows else None
@@ -107,15 +113,16 @@ class Checker:
                 trouble = "overflow" if overflows else "leave the tensor"
                 why = "it depends on an earlier load that is out of bounds" if replay else self._why_open(answer)
                 reason = f"the {access.operation} of {access.tensor.name} may {trouble}: {why}"
-        if thorough and reason is not None:
+                hopeless = any(map(is_unbounded, answer.doubts))
+        if reason is not None and (thorough or hopeless):
             self._open_sites.add(site)
             self._add_gap(access.instruction, reason)
-        return reason is None
+        return reason is None or hopeless
 
     def _violations(self, access: MemoryAccess) -> Iterator[tuple[bool, Expr]]:
         """Each way for the access to be wrong, and whether that is an overflow."""
-        live = all_of([access.path, access.mask])
-        live, (offset, nbytes) = self._without_idle_wraps(live, access.offset, access.nbytes)
+        mask, offset = specialised(access.path, (access.mask, access.offset))
+        live, (offset, nbytes) = self._without_idle_wraps(all_of([access.path, mask]), offset, access.nbytes)
         runs, should_run = machine(live), intended(live)
         for expr in (offset, nbytes):
             if expr.uses & WRAP:

@@ -1,6 +1,7 @@
 """Turn witnesses and doubts into findings that a person can read."""
 
 import linecache
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,14 +9,16 @@ from kernellib.audit.analysis import blame
 from kernellib.audit.analysis.execution.results import UNBOUNDED, LoopBound, MemoryAccess, Pass, Value
 from kernellib.audit.analysis.geometry import storage_extent
 from kernellib.audit.analysis.proof.replay import Replay
+from kernellib.audit.analysis.proof.solver import is_unbounded
 from kernellib.audit.analysis.symbolic import words
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr
 from kernellib.audit.findings import Finding, Gap, Iteration, Kind, Landing, LoadedValue, Witness
 from kernellib.audit.ptx.slicing import is_float_arithmetic
 from kernellib.audit.ptx.syntax import Instruction, Location
-from kernellib.audit.records import Launch
+from kernellib.audit.records import Launch, SourceLine
 
 _MAX_LOADED_VALUES = 8
+_WIDE_TYPE = re.compile(r"int64|long long|size_t", re.I)
 _VERBS = {"load": "reads", "store": "writes", "atomic": "updates"}
 
 
@@ -33,7 +36,7 @@ def describe_doubts(doubts: Sequence[Atom], launch: Launch) -> str:
     atom = max(doubts, key=lambda doubt: doubt.high - doubt.low)
     if atom.op == "load":
         span = atom.data
-        if span.high - span.low >= (1 << 32) - 1:
+        if is_unbounded(atom):
             return f"it depends on an index of unknown range, loaded from {span.name}"
         low, high = (n * span.step + span.offset for n in (span.low, span.high))
         return f"it depends on values loaded from {span.name}, known only to lie in {low:,}..{high:,}"
@@ -111,7 +114,9 @@ class Explainer:
             effect = f"a lane of {where} that should be masked off is live, and lands {finding.landing.description}"
         else:
             effect = f"a lane of {where} that should be live is masked off"
-        overflow = blame.find_overflow(roots if runs == should_run else roots[1:], replay, [p.loop for p in access.passes])
+        overflow = blame.find_overflow(
+            roots if runs == should_run else roots[1:], replay, [p.loop for p in access.passes]
+        )
         return self._blamed(finding, overflow, effect)
 
     def loop_overflow(self, bound: LoopBound, replay: Replay) -> Finding:
@@ -155,9 +160,7 @@ class Explainer:
             return f"Keep the value in a type wider than {overflow.word}."
         wider = "int64" if overflow.word.bits >= 32 else "int32"
         advice = f"Widen an operand to {wider} before this operation."
-        reader = overflow.reader
-        if reader is not None and _is_explicit_widening(reader, self._launch):
-            line = location_of(reader, self._launch).source.line
+        if line := _late_cast(*(location_of(i, self._launch).source for i in (overflow.blamed, overflow.reader))):
             return f"{advice} The cast on line {line} comes too late: the value has already wrapped."
         return f"{advice} A cast of its result comes too late."
 
@@ -208,9 +211,17 @@ def _bounds_advice(access: MemoryAccess, witness: Witness, landing: Landing) -> 
     return f"The mask lets this lane through. Check that it covers every axis of {access.tensor.name}, and the strides."
 
 
-def _is_explicit_widening(reader: Instruction, launch: Launch) -> bool:
-    source = location_of(reader, launch).source
-    return "int64" in linecache.getline(source.file, source.line).lower()
+def _late_cast(blamed: SourceLine, reader: SourceLine) -> int | None:
+    """The line that widens the wrapped value, if the source has one. In PTX it looks like any extension."""
+    text = linecache.getline(blamed.file, blamed.line)
+    if _WIDE_TYPE.search(text):
+        return blamed.line
+    assigned = re.match(r"\s*(?:\w+ )?(\w+) *[-+*]?=", text)
+    for line in range(blamed.line + 1, reader.line + 1) if assigned and reader.file == blamed.file else ():
+        later = linecache.getline(blamed.file, line)
+        if assigned and _WIDE_TYPE.search(later) and re.search(rf"\b{assigned[1]}\b", later):
+            return line
+    return None
 
 
 def _arithmetic(overflow: blame.Overflow) -> str:
@@ -231,4 +242,5 @@ def _arithmetic(overflow: blame.Overflow) -> str:
         formula = " + ".join(sorted((text for text in texts if text != "0"), key=lambda text: " x " not in text))
     elif len(values) == 2 and opcode in ("mul", "sub"):
         formula = f"{texts[0]} x {texts[1]}" if opcode == "mul" else f"{texts[0]} - {texts[1]}"
-    return f"{formula + ' = ' if formula else ''}{overflow.exact:,}, wraps to {wrapped:,}"
+    total = f"{overflow.exact:,}"
+    return f"{total if formula in (None, total) else f'{formula} = {total}'}, wraps to {wrapped:,}"

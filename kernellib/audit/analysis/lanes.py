@@ -12,7 +12,7 @@ from kernellib.audit.analysis.execution.state import Options
 from kernellib.audit.analysis.explain import describe_doubts
 from kernellib.audit.analysis.geometry import storage_extent
 from kernellib.audit.analysis.proof.evaluation import variables_in
-from kernellib.audit.analysis.proof.solver import Solver
+from kernellib.audit.analysis.proof.solver import Solver, is_unbounded
 from kernellib.audit.analysis.symbolic.expression import FALSE, Atom, Expr, constant, expression_pool
 from kernellib.audit.analysis.symbolic.logic import all_of
 from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, intended, machine, rebuild
@@ -106,7 +106,7 @@ def _fixed(values: Mapping[Atom, int], loaded: Mapping[str, int]) -> Rewrite:
             return constant(values[atom])
         if atom.op == "load" and atom.data.name in loaded:
             return constant(loaded[atom.data.name])
-        if atom.op == "load" and atom.high - atom.low < (1 << 32) - 1:
+        if atom.op == "load" and not is_unbounded(atom):
             return constant(atom.high)
         return rebuild(atom, args)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,6 +24,8 @@ _BLOCK_LIMITS = (1024, 1024, 64)
 _MAX_THREADS = 1024
 # Enough for a scan or a sum over a few thousand loaded values.
 _FINE_CROSSING_ATOMS = 8192
+# Unrolling either helps soon or not at all, and a search has many more launches to get through.
+_SECOND_ATTEMPT_SECONDS = 10.0
 
 
 def analyse(launch: Launch, deadline: float = math.inf, *, quick: bool = False) -> LaunchResult:
@@ -64,6 +67,7 @@ def _analyse(launch: Launch, deadline: float, quick: bool) -> LaunchResult:
     result, vague = _judge(launch, execution, deadline, quick)
     if (result.verdict == "undecided" or (vague and not quick)) and (execution.approximated or execution.coarsened):
         finer = replace(options, unrolled=frozenset(execution.approximated), max_crossing_atoms=_FINE_CROSSING_ATOMS)
+        deadline = min(deadline, time.monotonic() + _SECOND_ATTEMPT_SECONDS)
         with contextlib.suppress(TimeoutError):
             second, _ = _judge(launch, execute(launch, finer, deadline), deadline, quick)
             if second.verdict != "undecided":
@@ -90,11 +94,13 @@ def _judge(launch: Launch, execution: Execution, deadline: float, quick: bool) -
     """The result, and whether the address of some fault is only an example."""
     solver = Solver(execution.facts, deadline)
     verdicts = Checker(launch, execution, solver, stop_at_fault=quick).run()
-    findings, headroom, written = list(verdicts.faults), None, writes.everything(launch)
+    findings, headroom, written = list(verdicts.faults), None, writes.unbounded_writes(launch, execution)
     with contextlib.suppress(TimeoutError):
         written = writes.writes(launch, execution, solver)
         if not quick:
             findings += remarks.remarks(launch, execution, solver, verdicts.faulty_sites)
             headroom = None if verdicts.faults else remarks.headroom(launch, execution, solver)
     n_accesses = len({site_of(access, launch) for access in execution.accesses})
-    return LaunchResult(launch.kernel, tuple(findings), tuple(verdicts.gaps), headroom, written, n_accesses), verdicts.vague
+    return LaunchResult(
+        launch.kernel, tuple(findings), tuple(verdicts.gaps), headroom, written, n_accesses
+    ), verdicts.vague

@@ -36,7 +36,7 @@ def remarks(launch: Launch, execution: Execution, solver: Solver, faulty: set[Si
         for access in dict.fromkeys((accesses[-1], accesses[0])):
             for kind, claim, offset in _suspicions(access):
                 solver.check_time()
-                if kind not in reported and claim is not FALSE and (replay := solver.glance(claim).witness):
+                if kind not in reported and claim is not FALSE and (replay := solver.hunt(claim).witness):
                     reported.add(kind)
                     yield (
                         explainer.fragile(access, offset, replay) if offset else explainer.access(kind, access, replay)

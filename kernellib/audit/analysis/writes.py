@@ -32,6 +32,14 @@ def everything(launch: Launch) -> tuple[Write, ...]:
     return tuple(Write(address) for address in dict.fromkeys(tensor.storage.address for tensor in launch.tensors))
 
 
+def unbounded_writes(launch: Launch, execution: Execution) -> tuple[Write, ...]:
+    """What can be said with no time left for proofs."""
+    if any(obstacle.may_write for obstacle in execution.obstacles):
+        return everything(launch)
+    addresses = (access.tensor.storage.address for access in execution.accesses if access.operation != "load")
+    return tuple(map(Write, dict.fromkeys(addresses)))
+
+
 def writes(launch: Launch, execution: Execution, solver: Solver) -> tuple[Write, ...]:
     if any(
         obstacle.may_write and not solver.refutes_quickly(machine(obstacle.path)) for obstacle in execution.obstacles

@@ -22,6 +22,8 @@ from kernellib.audit.ptx.syntax import (
 from kernellib.audit.records import SourceLine
 
 _COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?(?:// end inline asm|\Z)", re.DOTALL)
+_LOC_LINE = re.compile(r"\.loc\s[^\n]*")
 _FILE = re.compile(r'^\s*?\.file\s+(\d+)\s+"([^"\n]*)"(?:\s+"([^"\n]*)")?', re.MULTILINE)
 _LOC = re.compile(r"\.loc\s+(\d+)\s+(\d+)\s+(\d+)(?:.*inlined_at\s+(\d+)\s+(\d+)\s+(\d+))?")
 _STATEMENT = re.compile(
@@ -75,7 +77,9 @@ class _Body:
 
 class _Parser:
     def __init__(self, text: str) -> None:
-        self._text = _COMMENT_OR_STRING.sub(_without_comment, text.rstrip("\0")).rstrip()
+        # Newer LLVM counts the lines of inline assembly as if they were further lines of the source.
+        text = _INLINE_ASSEMBLY.sub(lambda block: _LOC_LINE.sub("", block[0]), text.rstrip("\0"))
+        self._text = _COMMENT_OR_STRING.sub(_without_comment, text).rstrip()
         self._files = {int(n): f"{a}/{b}" if b else a for n, a, b in _FILE.findall(self._text)}
         self._functions: dict[str, Function] = {}
         self._variables: dict[str, Variable] = {}

@@ -1,5 +1,6 @@
 """Execute blocks in order, merge where branches meet, and summarise or unroll loops."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from kernellib.audit.analysis.execution.shared_memory import Frame
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.execution.trips import MAX_PASSES, count_trips
 from kernellib.audit.analysis.proof.cases import refute
+from kernellib.audit.analysis.proof.solver import Solver
 from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, ZERO, Atom, Expr, constant, symbol
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import intended, substitution
@@ -130,6 +132,7 @@ class _LoopRun:
     def unroll(self) -> tuple[Exits, Expr]:
         """The exits, and the condition under which the loop ends within the passes that were followed."""
         state, exits, reached, registers = self._state, defaultdict(list), TRUE, self._entry.registers
+        solver = Solver(state.result.facts, state.deadline)
         for index in range(_MAX_UNROLLED_PASSES):
             outcome = self._run_pass(constant(index), registers, all_of([self._path, reached]))
             for target, edges in outcome.exits.items():
@@ -138,7 +141,7 @@ class _LoopRun:
                 return _nonempty(exits), TRUE
             self._check_bound(outcome, constant(index), all_of([self._path, reached]), intended(outcome.repeats))
             reached, registers = all_of([reached, intended(outcome.repeats)]), outcome.back.registers
-            if reached is FALSE or (index.bit_count() == 1 and refute(intended(all_of([self._path, reached])), 8)):
+            if reached is FALSE or (index.bit_count() == 1 and solver.refutes(intended(all_of([self._path, reached])))):
                 return _nonempty(exits), TRUE
             if state.n_executed > _MAX_UNROLLED_INSTRUCTIONS:
                 break
@@ -172,7 +175,7 @@ class _LoopRun:
         values = {r.register: _carried(form, initial[r.register], ends[r.register]) for r, form in forms.items()}
         reached = _reached(rename(trips.repeats), counter, self._path)
         refined = [r for r in forms if r in solution.unsolved or r in solution.lagging]
-        frame = Frame(counter, all_of([self._path, reached]), solution.period)
+        frame = Frame(counter, all_of([self._path, reached]), math.lcm(*solution.cycle_lengths))
         outcome, frame = self._settle(counter, values, refined, frame, exact=trips.exact, again=bool(solution.unsolved))
 
         self._check_bound(

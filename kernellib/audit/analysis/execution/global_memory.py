@@ -6,7 +6,7 @@ import numpy as np
 
 from kernellib.audit.analysis.symbolic import contents
 from kernellib.audit.analysis.symbolic.arithmetic import divide
-from kernellib.audit.analysis.symbolic.expression import TRUE, Atom, Expr, atoms_in, remembered
+from kernellib.audit.analysis.symbolic.expression import TRUE, WRAP, Atom, Expr, atoms_in, remembered
 from kernellib.audit.analysis.symbolic.logic import all_of, negate
 from kernellib.audit.analysis.symbolic.words import Word, cast, pack
 from kernellib.audit.records import TensorArgument, ValueRange
@@ -38,7 +38,9 @@ def targets(address: Expr, depth: int = 0) -> Iterator[tuple[Expr, TensorArgumen
     pointers = [(atom, c) for atom, c in address.terms if atom.op == "pointer"]
     if len(pointers) == 1 and pointers[0][1] == 1:
         pointer = pointers[0][0]
-        offset = cast(address - pointer.expr, Word(64, signed=True)) if address.high >> 63 else address - pointer.expr
+        offset = address - pointer.expr
+        if not offset.uses & WRAP:
+            offset = cast(offset, Word(64, signed=True))
         if not any(_chooses_pointer(atom) for atom, _ in offset.terms):
             yield TRUE, pointer.data if isinstance(pointer.data, str) else pointer.data.tensor, offset
             return

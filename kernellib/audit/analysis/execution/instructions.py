@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kernellib.audit.analysis.execution import halves, integers, warps
+from kernellib.audit.analysis.execution import halves, integers, narrow_words, warps
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
 from kernellib.audit.analysis.execution.paths import choose
@@ -70,8 +70,9 @@ def _arithmetic(state: State, instruction: Instruction) -> bool:
     sources = _sources(state, instruction, count)
     if len(instruction.operands) != count + 1 or isinstance(instruction.operands[0], Group):
         return False
-    if instruction.mnemonic == "or.b64" and (whole := halves.joined_by_or(*sources)):
-        state.assign(instruction, instruction.operands[0], whole)
+    joined = halves.joined_by_or(*sources) if instruction.mnemonic == "or.b64" else None
+    if idiom := joined or narrow_words.written_cast(instruction, sources):
+        state.assign(instruction, instruction.operands[0], idiom)
         return True
     result = integers.compute(instruction, [source.expr for source in sources])
     if result is None and instruction.opcode in ("popc", "clz"):
@@ -82,6 +83,7 @@ def _arithmetic(state: State, instruction: Instruction) -> bool:
         by_zero = logic.is_zero(integers.view(sources[1].expr, integers.word_of(instruction)))
         if by_zero is not FALSE:
             result = logic.select(by_zero, state.data(instruction, instruction.types[0].bits), result)
+    result = narrow_words.without_compiler_wraps(result, instruction, sources)
     state.assign(instruction, instruction.operands[0], Value(result, instruction, tuple(sources)))
     return True
 
@@ -130,6 +132,7 @@ def _setp(state: State, instruction: Instruction) -> bool:
     holds = integers.compare(instruction.modifiers[0], sources[0].expr, sources[1].expr, integers.word_of(instruction))
     if holds is None:
         return False
+    holds = narrow_words.without_compiler_wraps(holds, instruction, sources)
     for destination, result in zip(memory.items(instruction.operands[0]), (holds, logic.negate(holds)), strict=False):
         if combination == "xor":
             result = logic.choose_condition(sources[2].expr, logic.negate(result), result)

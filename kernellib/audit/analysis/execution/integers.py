@@ -49,6 +49,14 @@ def _number(expr: Expr, word: Word) -> Expr:
     return cast(expr, Word(word.bits, signed=True)) if packed(expr) else expr
 
 
+def _zero_extended(register: Expr, field_: Expr, bits: int) -> Expr:
+    """A field of a register. If it is one of the values packed there, then packing it was a narrowing."""
+    atom = packed(register)
+    if atom is not None and atom.data == bits and field_ in atom.args:
+        return view(field_, Word(bits, signed=False))
+    return modulo(_excused(field_), 1 << bits)
+
+
 def _with_remainders(expr: Expr, word: Word) -> Expr:
     """Compilers write `x % d` as `x - d * (x / d)`, whose bounds say nothing until it is a remainder again."""
     for atom, coefficient in reversed(expr.terms):
@@ -119,14 +127,16 @@ def _logical(op: BitOp, a: Expr, b: Expr, word: Word) -> Expr:
         start, end = trailing_zeros(b.constant), b.constant.bit_length()
         if b.constant == (1 << end) - (1 << start):
             if packed(a):
-                return modulo(_excused(field(a, start, end - start)), 1 << (end - start)) * (1 << start)
+                return _zero_extended(a, field(a, start, end - start), end - start) * (1 << start)
             if (word.bits, end) == (64, 32) and start < _SHORTEST_HASH_SHIFT:
                 # How a narrowing to uint32 and the extension back are written.
                 return divide(view(a, Word(32, signed=False)), 1 << start) * (1 << start)
     atom = packed(a)
     if atom is not None and (b.is_constant or ((other := packed(b)) is not None and other.data == atom.data)):
         part, starts = Word(atom.data, signed=False), range(0, word.bits, atom.data)
-        return pack([_logical(op, *(words.part(x, start, part.bits) for x in (a, b)), part) for start in starts], part.bits)
+        return pack(
+            [_logical(op, *(words.part(x, start, part.bits) for x in (a, b)), part) for start in starts], part.bits
+        )
     a, b = _number(a, word), _number(b, word)
     if op == "and":
         return bitwise(op, _excused(a), _excused(b))
@@ -202,7 +212,7 @@ def _bfe(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr | None:
         return cast(divide(_excused(_number(a, word)), arithmetic.power_of_two(position)), Word(length, word.signed))
     bits = field(a, position.constant, length)
     if not word.signed:
-        return modulo(_excused(bits), 1 << length)
+        return _zero_extended(a, bits, length)
     narrows = length in (8, 16, 32) and (position is ZERO or packed(a))
     return view(bits, Word(length, signed=True)) if narrows else cast(_excused(bits), Word(length, signed=True))
 
@@ -239,7 +249,9 @@ def _prmt(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr | None:
         parts, bits = [part(selectors[0], 16), part(selectors[2], 16)], 16
     else:
         parts, bits = [sign(selector) if selector & 8 else part(selector, 8) for selector in selectors], 8
-    return modulo(parts[0], 1 << bits) if all(rest is ZERO for rest in parts[1:]) else pack(parts, bits)
+    if any(rest is not ZERO for rest in parts[1:]):
+        return pack(parts, bits)
+    return _zero_extended((a, b)[first >> 2 & 1], parts[0], bits)
 
 
 def _lop3(instruction: Instruction, a: Expr, b: Expr, c: Expr, truth_table: Expr) -> Expr | None:
@@ -356,5 +368,5 @@ def compute(instruction: Instruction, operands: list[Expr]) -> Expr | None:
     parts, bits = instruction.types[-1].parts, word_of(instruction).bits
     if parts == 1:
         return semantics(instruction, *operands)
-    results = [semantics(instruction, *(field(x, i * bits, bits) for x in operands)) for i in range(parts)]
+    results = [semantics(instruction, *(words.part(x, i * bits, bits) for x in operands)) for i in range(parts)]
     return None if None in results else pack([result for result in results if result is not None], bits)

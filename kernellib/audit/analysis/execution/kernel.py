@@ -15,7 +15,7 @@ from kernellib.audit.records import Launch
 def execute(launch: Launch, options: Options, deadline: float) -> Execution:
     """Must run inside an `expression_pool`. Raises `TimeoutError` after the deadline."""
     module = parse(launch.ptx)
-    kernel = module.entry(launch.kernel)
+    kernel = module.entry(launch.entry or launch.kernel)
     flow = control_flow(kernel)
     slice_ = address_slice(flow, options.followed_stores)
     state = State(module, LaunchConstants(launch, module, kernel), slice_, options, deadline)

@@ -4,6 +4,7 @@ import math
 
 from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
 from kernellib.audit.analysis.symbolic.expression import ZERO, Expr, constant, make, symbol, table, trailing_zeros
+from kernellib.audit.analysis.symbolic.logic import nonnegative, select
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.ptx.syntax import Function, Module, PtxError
 from kernellib.audit.records import Launch, Storage, TensorArgument
@@ -26,6 +27,17 @@ def pointer_to(tensor: TensorArgument) -> Expr:
 def window(space: str) -> Expr:
     """Where a state space other than global starts among generic addresses."""
     return make("pointer", (), _WINDOWS[space], _WINDOWS[space], space, zeros=trailing_zeros(_WINDOWS[space]))
+
+
+def _choice(address: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """Compilers choose between two arguments by choosing between their addresses."""
+    atom, coefficient = address.terms[-1]
+    rest = address - atom.expr * coefficient
+    if atom.op == "select":
+        return atom.args[0], rest + atom.args[1] * coefficient, rest + atom.args[2] * coefficient
+    if (atom.low, atom.high) in ((0, 1), (-1, 0)):
+        return nonnegative(atom.expr - atom.high), rest + atom.high * coefficient, rest + atom.low * coefficient
+    return None
 
 
 class _ByIdentity:
@@ -94,6 +106,9 @@ class LaunchConstants:
 
     def parameter(self, address: Expr, word: Word) -> Expr | None:
         """What `ld.param` reads, or None if the address is not inside one of the kernel's parameters."""
+        if not address.is_constant and (choice := _choice(address)):
+            chosen, otherwise = self.parameter(choice[1], word), self.parameter(choice[2], word)
+            return chosen and otherwise and select(choice[0], chosen, otherwise)
         slot, offset = divmod(address.constant, _SLOT_BYTES)
         index = slot - self._first_parameter
         if not address.is_constant or not 0 <= index < len(self._launch.parameters):

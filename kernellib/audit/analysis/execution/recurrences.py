@@ -1,15 +1,17 @@
 """Solve a loop's variables as functions of its iteration counter, or else bound them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from kernellib.audit.analysis.execution.results import UNBOUNDED
 from kernellib.audit.analysis.proof.cases import refute
-from kernellib.audit.analysis.symbolic.arithmetic import modulo, multiply
-from kernellib.audit.analysis.symbolic.expression import WRAP, ZERO, Atom, Expr, constant
-from kernellib.audit.analysis.symbolic.logic import all_of, differs, less, select
-from kernellib.audit.analysis.symbolic.rewrite import intended, machine, substitution
+from kernellib.audit.analysis.proof.evaluation import Evaluator
+from kernellib.audit.analysis.symbolic.arithmetic import divide, maximum, minimum, modulo, multiply
+from kernellib.audit.analysis.symbolic.expression import WRAP, ZERO, Atom, Expr, atoms_in, constant, remembered
+from kernellib.audit.analysis.symbolic.logic import CONDITIONS, all_of, differs, is_zero, less, select
+from kernellib.audit.analysis.symbolic.rewrite import Rewrite, intended, machine, rebuild, substitution
 from kernellib.audit.analysis.symbolic.words import select_word
 
 _MAX_CYCLE = 512
@@ -38,7 +40,7 @@ class Solution:
     # Those that only hold what the pass before computed, as a prefetch does.
     lagging: set[Recurrence] = field(default_factory=set)
     unsolved: list[Recurrence] = field(default_factory=list)
-    period: int = 1
+    cycle_lengths: set[int] = field(default_factory=set)
 
     def substitution(self) -> Callable[[Expr], Expr]:
         return substitution({r.drift: form - r.initial for r, form in self.forms.items()})
@@ -62,7 +64,12 @@ def solve(recurrences: list[Recurrence], counter: Atom) -> Solution:
             elif following.uses & (open_bits | counter.uses) == recurrence.drift.uses and (
                 cycle := _cycle(recurrence, following, counter)
             ):
-                form, solution.period = cycle[0], math.lcm(solution.period, cycle[1])
+                form = cycle[0]
+                solution.cycle_lengths.add(cycle[1])
+            elif following.uses & open_bits == recurrence.drift.uses and (
+                periodic := _periodic(recurrence, following, counter, solution.cycle_lengths)
+            ):
+                form = periodic
             else:
                 continue
             solution.forms[recurrence] = form
@@ -99,6 +106,54 @@ def _cycle(recurrence: Recurrence, following: Expr, counter: Atom) -> tuple[Expr
     return form, period
 
 
+def _periodic(recurrence: Recurrence, following: Expr, counter: Atom, periods: set[int]) -> Expr | None:
+    """The form of a variable that takes equal steps, except once in each cycle, as in two loops flattened into one."""
+    current, varying = recurrence.initial + recurrence.drift.expr, recurrence.drift.uses | counter.uses
+    for atom in atoms_in([following]):
+        if (
+            atom.op not in CONDITIONS
+            or atom.uses != counter.uses
+            or not (event := _once_a_cycle(atom, counter, periods))
+        ):
+            continue
+        period, first, truth = event
+        step, special = (_assuming(atom, value)(following) for value in (1 - truth, truth))
+        step -= current
+        n_events = divide(counter.expr - 1 - first, period) + 1
+        if step.uses & varying:
+            continue
+        steady = recurrence.initial + multiply(counter.expr, step)
+        if not (special - current).uses & varying:
+            return steady + multiply(n_events, special - current - step)
+        if not special.uses & recurrence.drift.uses:
+            last = (n_events - 1) * period + first
+            since = substitution({counter: last})(special) + multiply(modulo(counter.expr - 1 - first, period), step)
+            return select_word(less(n_events, 1), steady, since)
+    return None
+
+
+def _once_a_cycle(condition: Atom, counter: Atom, periods: set[int]) -> tuple[int, int, int] | None:
+    """`(period, first, truth)`, if the condition has that truth value in exactly the passes `first + n * period`."""
+
+    def find() -> tuple[int, int, int] | None:
+        for period in periods:
+            values = Evaluator({counter: np.arange(period)})(condition.expr).ravel().tolist()
+            for truth in (truth for truth in (1, 0) if values.count(truth) == 1):
+                expected = is_zero(modulo(counter.expr, period) - values.index(truth))
+                if refute(differs(condition.expr, expected if truth else 1 - expected), _PROOF_BUDGET):
+                    return period, values.index(truth), truth
+        return None
+
+    return remembered((condition, *periods), find)
+
+
+def _assuming(condition: Atom, truth: int) -> Rewrite:
+    return Rewrite(
+        lambda atom, args: constant(truth) if atom is condition else rebuild(atom, args),
+        lambda atom: atom.order >= condition.order,
+    )
+
+
 def bound(
     unsolved: list[Recurrence],
     known: Callable[[Expr], Expr],
@@ -116,7 +171,8 @@ def bound(
         step, initial, following = known(recurrence.step), recurrence.initial, known(recurrence.following)
         if step.within(-1 << 63, 1 << 63) and not step.uses & WRAP:
             drift = invent(recurrence, counter.high * min(step.low, 0), counter.high * max(step.high, 0))
-            forms[recurrence] = initial + drift
+            least, most = counter.expr * min(step.low, 0), counter.expr * max(step.high, 0)
+            forms[recurrence] = initial + minimum(maximum(drift, least), most)
         elif any(atom.op == "pointer" for atom, _ in initial.terms) or initial.uses & WRAP:
             forms[recurrence] = initial + invent(recurrence, -UNBOUNDED, UNBOUNDED)
         else:

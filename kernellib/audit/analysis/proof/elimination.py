@@ -16,7 +16,7 @@ from kernellib.audit.analysis.symbolic.expression import Atom, Expr, remembered
 from kernellib.audit.analysis.symbolic.logic import inequality, negate, nonnegative
 
 # Beyond this the elimination gives up, which is sound: it then reports that the inequalities may hold.
-_MAX_ROWS = 600
+_MAX_ROWS = 200
 
 
 class _Row(NamedTuple):
@@ -25,6 +25,8 @@ class _Row(NamedTuple):
     coefficients: dict[Atom, int]
     constant: Any
     size: int
+    # A bit for each of the original inequalities that this one is a sum of.
+    origins: int = 0
 
 
 class Relaxation:
@@ -38,8 +40,10 @@ class Relaxation:
         # Every atom that the inequalities speak of and the evaluator does not fix.
         self.atoms: dict[Atom, None] = {}
         self._pending = [slack for literal in literals for slack in self._slacks(literal, literals)]
+        self._n_eliminated, origin = 0, 1
         while self._pending:
-            self._add(self._row(self._pending.pop()))
+            self._add(self._row(self._pending.pop())._replace(origins=origin))
+            origin <<= 1
 
     def _slacks(self, literal: Expr, literals: Sequence[Expr]) -> Iterator[Expr]:
         equal, unequal = literal.atom, negate(literal).atom
@@ -89,14 +93,16 @@ class Relaxation:
         factor = math.gcd(*row.coefficients.values())
         if factor > 1:
             constant = _widened(row.constant, factor) // factor
-            row = _Row({atom: c // factor for atom, c in row.coefficients.items()}, constant, row.size // factor + 1)
+            coefficients = {atom: c // factor for atom, c in row.coefficients.items()}
+            row = _Row(coefficients, constant, row.size // factor + 1, row.origins)
         key = frozenset(row.coefficients.items())
         if (other := self._rows.get(key)) is not None:
             size = max(row.size, other.size)
             if isinstance(row.constant, int) and isinstance(other.constant, int):
-                row = _Row(row.coefficients, min(row.constant, other.constant), size)
+                tighter = min(row.constant, other.constant)
             else:
-                row = _Row(row.coefficients, np.minimum(*(_as_array(r.constant, size) for r in (row, other))), size)
+                tighter = np.minimum(_as_array(row.constant, size), _as_array(other.constant, size))
+            row = _Row(row.coefficients, tighter, size, row.origins & other.origins)
         self._rows[key] = row
 
     def survivors(self) -> Any:
@@ -121,15 +127,20 @@ class Relaxation:
     def _eliminate(self, atom: Atom) -> None:
         involved = [self._rows.pop(key) for key, row in list(self._rows.items()) if atom in row.coefficients]
         uppers = [row for row in involved if row.coefficients[atom] < 0]
+        self._n_eliminated += 1
         for lower in (row for row in involved if row.coefficients[atom] > 0):
             for upper in uppers:
+                origins = lower.origins | upper.origins
+                # Chernikov's rule: a sum of more originals than this follows from the other sums.
+                if origins.bit_count() > self._n_eliminated + 1 or len(self._rows) > _MAX_ROWS:
+                    continue
                 a, b = -upper.coefficients[atom], lower.coefficients[atom]
                 common = math.gcd(a, b)
                 a, b = a // common, b // common
                 sums = {other: a * c for other, c in lower.coefficients.items()}
                 for other, c in upper.coefficients.items():
                     sums[other] = sums.get(other, 0) + b * c
-                row = _Row({other: c for other, c in sums.items() if c}, *_combine(lower, a, upper, b))
+                row = _Row({other: c for other, c in sums.items() if c}, *_combine(lower, a, upper, b), origins)
                 if len(row.coefficients) < 2 or not _is_implied_by_bounds(row):
                     self._add(row)
 

@@ -20,8 +20,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "all": lambda _, *conditions: functools.reduce(np.multiply, conditions),
     "select": lambda _, condition, a, b: np.where(condition != 0, a, b),
     "mul": lambda _, a, b: a * b,
-    "div": lambda _, a, b: a // b,
-    "mod": lambda _, a, b: a % b,
+    # A divisor can be 0 only at points where the result is not used.
+    "div": lambda _, a, b: a // np.maximum(b, 1),
+    "mod": lambda _, a, b: a % np.maximum(b, 1),
     "min": lambda _, a, b: np.minimum(a, b),
     "max": lambda _, a, b: np.maximum(a, b),
     "pow2": lambda _, x: 1 << x,
@@ -35,6 +36,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 def dtype_for(*ranges: Atom | Expr) -> type:
     return np.int64 if all(r.low > -INT64_SAFE and r.high < INT64_SAFE for r in ranges) else object
+
+
+def _smallest_dtype(atom: Atom) -> np.dtype:
+    return np.min_scalar_type(min(atom.low, -atom.high - 1))
 
 
 def variables_in(exprs: Iterable[Expr]) -> list[Atom]:
@@ -54,8 +59,14 @@ def distinct_threads(exprs: Iterable[Expr]) -> np.ndarray:
 class Evaluator:
     """For expressions without `wrap` atoms: take `machine` or `intended` first."""
 
-    def __init__(self, points: Mapping[Atom, np.ndarray], threads: np.ndarray | None = None) -> None:
-        """`points` has a column for each variable that is fixed. With no `threads`, all are evaluated."""
+    def __init__(
+        self, points: Mapping[Atom, np.ndarray], threads: np.ndarray | None = None, *, compact: bool = False
+    ) -> None:
+        """`points` has a column for each variable that is fixed. With no `threads`, all are evaluated.
+
+        With `compact`, `atom` gives arrays of the smallest type that holds them, which arithmetic would overflow.
+        """
+        self._storage: Callable[[Atom], Any] = _smallest_dtype if compact else dtype_for
         self._threads = slice(None) if threads is None else threads
         self._has_points = bool(points)
         self._values: dict[Atom, np.ndarray | None] = {a: values.reshape(-1, 1) for a, values in points.items()}
@@ -84,7 +95,8 @@ class Evaluator:
             return None
         working = dtype_for(atom, *atom.args)
         args = [self._sum(argument).astype(working, copy=False) for argument in atom.args]
-        return np.asarray(_OPERATIONS[atom.op](atom, *args)).astype(dtype_for(atom), copy=False)
+        values = np.asarray(_OPERATIONS[atom.op](atom, *args))
+        return values.astype(self._storage(atom), copy=False)
 
     def _sum(self, expr: Expr) -> np.ndarray:
         size = abs(expr.constant) + sum(abs(c) * max(-atom.low, atom.high, 1) for atom, c in expr.terms)

@@ -34,7 +34,7 @@ def _draw(atom: Atom, n_points: int, generator: random.Random) -> np.ndarray:
 
 
 def sample(claim: Expr, n_points: int, pinned: Mapping[Atom, int] | None = None) -> list[Point]:
-    """Some points at which the claim holds. Those at which it seems to hold for any invented value come first."""
+    """Some points at which the claim holds. Those at which it seems to hold for any invented value are preferred."""
     generator, variables, threads = random.Random(0), variables_in([claim]), distinct_threads([claim])
     columns = {atom: _draw(atom, n_points, generator) for atom in variables}
     columns |= {atom: np.full(n_points, value, dtype_for(atom)) for atom, value in (pinned or {}).items()}
@@ -44,7 +44,8 @@ def sample(claim: Expr, n_points: int, pinned: Mapping[Atom, int] | None = None)
         for pick in (plainest, lambda atom: atom.low, lambda atom: atom.high):
             others = {atom: np.array([pick(atom)], dtype_for(atom)) for atom in doubtful}
             score += holds & _holds(claim, columns | others, threads, n_points)
-    rows = [row for row in np.argsort(-score.max(axis=1), kind="stable")[:_CANDIDATES] if holds[row].any()]
+    best = score.max(axis=1)
+    rows = np.flatnonzero(best == max(best.max(), 1))[: _CANDIDATES if best.max() > 3 or not doubtful else 1]
     return [
         Point(int(threads[score[row].argmax()]), {atom: int(column[row]) for atom, column in columns.items()})
         for row in rows

@@ -16,6 +16,7 @@ _THOROUGH_CASES = 150
 _SAMPLE_POINTS = 96
 # One hard question must leave time for the others.
 _SMT_SECONDS = 4.0
+_HUNT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Answer:
 REFUTED = Answer(refuted=True)
 
 
+def is_unbounded(atom: Atom) -> bool:
+    """Next to nothing holds for every value of a whole word, so a witness that must is not worth a search."""
+    return atom.high - atom.low >= (1 << 32) - 1
+
+
 class Solver:
     def __init__(self, facts: Mapping[Atom, Expr], deadline: float) -> None:
         self._facts, self._deadline = facts, deadline
@@ -42,13 +48,16 @@ class Solver:
 
     def refutes_quickly(self, claim: Expr) -> bool:
         if claim not in self._quick_proofs:
+            self.check_time()
             self._quick_proofs[claim] = claim is FALSE or refute(self._with_facts(claim), _QUICK_CASES)
         return self._quick_proofs[claim]
 
     def glance(self, claim: Expr) -> Answer:
         """Like `decide`, but gives up where that would start to take time."""
-        if self.refutes_quickly(claim):
-            return REFUTED
+        return REFUTED if self.refutes_quickly(claim) else self.hunt(claim)
+
+    def hunt(self, claim: Expr) -> Answer:
+        """Only look for a witness, at a few points."""
         return self._judge(claim, sampling.sample(self._with_facts(claim), _SAMPLE_POINTS))
 
     def decide(self, claim: Expr) -> Answer:
@@ -56,6 +65,12 @@ class Solver:
             self.check_time()
             self._answers[claim] = self._decide(claim)
         return self._answers[claim]
+
+    def refutes(self, claim: Expr) -> bool:
+        """For when a witness would be of no use."""
+        if self.refutes_quickly(claim):
+            return True
+        return not sampling.sample(self._with_facts(claim), _SAMPLE_POINTS) and self.decide(claim).refuted
 
     def _decide(self, claim: Expr) -> Answer:
         answer = self.glance(claim)
@@ -73,7 +88,7 @@ class Solver:
             answer = self._judge(claim, sampling.sample(full, _SAMPLE_POINTS, pinned))
             if answer.witness or answer.doubts:
                 return answer
-        result = self._ask_z3(full)
+        result = self._ask_z3(full, _SMT_SECONDS)
         if isinstance(result, Point):
             answer = self._judge(claim, [result])
             return self._without_doubts(claim, full, answer) if answer.doubts else answer
@@ -81,14 +96,16 @@ class Solver:
 
     def _without_doubts(self, claim: Expr, full: Expr, doubtful: Answer) -> Answer:
         """No proof can exist. A witness that holds for every bounded value must also hold for the plainest."""
+        if any(map(is_unbounded, doubtful.doubts)):
+            return doubtful
         plain = all_of([full, *(is_zero(atom.expr - plainest(atom)) for atom in doubtful.doubts)])
-        result = "refuted" if self.refutes_quickly(plain) else self._ask_z3(plain)
+        result = "refuted" if self.refutes_quickly(plain) else self._ask_z3(plain, _HUNT_SECONDS)
         answer = self._judge(claim, [result] if isinstance(result, Point) else [])
         return answer if answer.witness else doubtful
 
-    def _ask_z3(self, claim: Expr) -> Point | str:
+    def _ask_z3(self, claim: Expr, seconds: float) -> Point | str:
         self.check_time()
-        result = smt.solve(claim, min(_SMT_SECONDS, self._deadline - time.monotonic()))
+        result = smt.solve(claim, min(seconds, self._deadline - time.monotonic()))
         if result == "unknown":
             self.check_time()
         return result
@@ -108,6 +125,8 @@ class Solver:
                 return Answer(witness=earlier if earlier.confirms(claim) else replay)
             if replay.machine(claim):
                 doubts = tuple(invented(variables_in([claim])))
+                if any(map(is_unbounded, doubts)):
+                    break
         return Answer(doubts=doubts)
 
     def upper_bound(self, expr: Expr, given: Expr) -> int:

@@ -45,6 +45,8 @@ def bitwise(op: BitOp, left: Expr, right: Expr) -> Expr:
 def _with_narrow_operand(op: BitOp, wide: Expr, narrow: Expr) -> Expr | None:
     if narrow.is_constant and narrow.constant == -1:
         return {"and": wide, "or": narrow, "xor": -1 - wide}[op]
+    if op == "xor" and narrow.high < 0:
+        return -1 - bitwise(op, wide, -1 - narrow)
     if narrow.low >= 0:
         width = narrow.high.bit_length()
         untouched, rest = wide.split(lambda atom, c: trailing_zeros(c) + atom.zeros >= width)
@@ -112,4 +114,4 @@ def _ends(left: Expr, right: Expr) -> tuple[int, ...]:
 
 def mixes_words(left: Expr, right: Expr) -> bool:
     """Whether an xor of the two is hashing. A swizzle flips only a few low bits, and a negation flips all or none."""
-    return not any(operand.within(-1, 4095) for operand in (left, right))
+    return not any(operand.within(-4096, 4095) for operand in (left, right))

@@ -1,0 +1,98 @@
+"""Tell the narrowings that a kernel's author wrote from those that its compiler made.
+
+PTX has no trace of which is which. A compiler that knows a value to be small divides it in 8 or 16 bits, leaving
+rubbish in the bits that it will drop; and it writes an author's cast as a pair of shifts or as a mask.
+"""
+
+import linecache
+import re
+
+from kernellib.audit.analysis.execution.integers import view
+from kernellib.audit.analysis.execution.results import Value
+from kernellib.audit.analysis.symbolic import words
+from kernellib.audit.analysis.symbolic.arithmetic import divide
+from kernellib.audit.analysis.symbolic.expression import WRAP, Atom, Expr, atoms_in, trailing_zeros
+from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, rebuild
+from kernellib.audit.analysis.symbolic.words import Word
+from kernellib.audit.ptx.syntax import Instruction
+
+_UNSIGNED_TYPES = {8: re.compile(r"uint8|unsigned char", re.I), 16: re.compile(r"uint16|unsigned short", re.I)}
+_WRITTEN_MASK = re.compile(r"[&%]")
+# The mask that stands for a cast gets the line of the cast's first use, which is seldom further on than this.
+_LINES_FROM_CAST_TO_USE = 4
+# The scaling of an index by its element size, up to 16 bytes, is merged into the shifts or the mask.
+_MAX_MERGED_SHIFT = 4
+_LONGEST_DIVISION = 12
+
+
+def written_cast(instruction: Instruction, sources: list[Value]) -> Value | None:
+    """The result, if the instruction is the end of a cast to a narrow type and back."""
+    if len(sources) != 2 or not sources[1].expr.is_constant or words.packed(sources[0].expr):
+        return None
+    source, number, type_ = sources[0], sources[1].expr.constant, instruction.types[-1]
+    if instruction.opcode == "shr" and type_.kind == "s" and _is(source, "shl") and source.operands[1].expr.is_constant:
+        inner, up = source.operands[0], source.operands[1].expr.constant
+        if type_.bits - up in (8, 16, 32) and 0 <= up - number <= _MAX_MERGED_SHIFT and not _divides(inner):
+            narrowed = view(inner.expr, Word(type_.bits - up, signed=True))
+            return Value(narrowed * (1 << (up - number)), instruction, (inner,))
+    if instruction.opcode == "and" and number > 0:
+        start = trailing_zeros(number)
+        bits = number.bit_length() - start
+        is_run = number == ((1 << bits) - 1) << start and start <= min(source.expr.zeros, _MAX_MERGED_SHIFT)
+        if is_run and bits in _UNSIGNED_TYPES and not _divides(source) and _source_casts(instruction, bits):
+            narrowed = view(divide(source.expr, 1 << start), Word(bits, signed=False))
+            return Value(narrowed * (1 << start), instruction, (source,))
+    return None
+
+
+def _source_casts(instruction: Instruction, bits: int) -> bool:
+    """`x.to(uint8)` and `x & 255` compile alike, so only the source text can say which it was."""
+    if instruction.location is None:
+        return False
+    source = instruction.location.source
+    for line in range(source.line, source.line - _LINES_FROM_CAST_TO_USE - 1, -1):
+        text = linecache.getline(source.file, line)
+        if _WRITTEN_MASK.search(text):
+            return False
+        if _UNSIGNED_TYPES[bits].search(text):
+            return True
+    return False
+
+
+def without_compiler_wraps(result: Expr, instruction: Instruction, sources: list[Value]) -> Expr:
+    """Excuse the 8- and 16-bit wraps that this instruction adds, if it is part of a compiler's division."""
+    if not result.uses & WRAP or not (_is_narrow_unsigned_shift(instruction) or any(map(_divides, sources))):
+        return result
+    inherited = set(atoms_in(source.expr for source in sources))
+
+    def replace(atom: Atom, args: Arguments) -> Expr:
+        return words.cast(args[0], atom.data) if atom.op == "wrap" and atom.data.bits <= 16 else rebuild(atom, args)
+
+    return Rewrite(replace, lambda atom: bool(atom.uses & WRAP) and atom not in inherited)(result)
+
+
+def _is(value: Value, opcode: str) -> bool:
+    return value.instruction is not None and value.instruction.opcode == opcode and len(value.operands) == 2
+
+
+def _is_narrow_unsigned_shift(instruction: Instruction) -> bool:
+    return instruction.mnemonic in ("shr.u16", "mul.hi.u16")
+
+
+def _divides(value: Value, depth: int = 0) -> bool:
+    """Whether the value comes, by narrow arithmetic alone, from a step of a division."""
+    instruction = value.instruction
+    if value.read is not None or depth == _LONGEST_DIVISION:
+        return False
+    if instruction is not None and instruction.types:
+        if _is_narrow_unsigned_shift(instruction):
+            return True
+        if _is(value, "sub") and _is(value.operands[1], "and"):
+            # x - (x & -64), where the mask has lost the bits that will be dropped.
+            mask = value.operands[1].operands[1].expr
+            if mask.is_constant and mask.constant.bit_length() in (8, 16):
+                return True
+        is_wide = instruction.types[-1].bits > 16 and not words.packed(value.expr)
+        if is_wide and instruction.opcode not in ("cvt", "mov", "prmt"):
+            return False
+    return any(_divides(operand, depth + 1) for operand in value.operands)
