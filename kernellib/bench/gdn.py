@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 import kernellib
+from kernellib._machine import machine
 from kernellib.bench import timing
-from kernellib.bench.results import check_close, installed, machine, show
+from kernellib.bench.results import check_close, installed, show
 from kernellib.ops import gdn
 from kernellib.ops._launch.cute_launch import architecture
 from kernellib.ops._modes import Backend

@@ -1,6 +1,5 @@
-"""What every family's benchmark shares: the check before timing, the record of the machine, and the table."""
+"""What every family's benchmark shares: the check before timing, and the table."""
 
-import importlib
 import importlib.util
 from collections.abc import Iterable
 from typing import Any
@@ -16,11 +15,6 @@ class WrongResultError(RuntimeError):
 
 def installed(peers: Iterable[str]) -> list[str]:
     return [name for name in peers if importlib.util.find_spec(name)]
-
-
-def machine(packages: Iterable[str]) -> dict[str, Any]:
-    versions = {name: str(importlib.import_module(name).__version__) for name in ("torch", "triton", *packages)}
-    return {"device": torch.cuda.get_device_name(), "versions": versions}
 
 
 def check_close(what: str, result: torch.Tensor, reference: torch.Tensor, tolerance: float) -> None:

@@ -11,7 +11,7 @@ import typer
 from kernellib._files import write_whole
 from kernellib.commands._usage import refuse
 
-FAMILIES = ("gdn",)
+FAMILIES = ("gdn", "turboquant")
 MODULES = {family: family for family in FAMILIES} | {"audit": "auditor"}
 
 

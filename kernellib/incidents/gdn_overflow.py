@@ -15,6 +15,7 @@ from torch import Tensor
 
 import kernellib
 from kernellib._files import write_whole
+from kernellib._machine import machine
 from kernellib.incidents.gdn_pool import HEAD_ELEMENTS, HEAD_SIZE, KEY_HEADS, Pool
 from kernellib.ops import gdn
 from kernellib.ops.gdn import _triton_kernel
@@ -103,9 +104,6 @@ def damage(pool: Pool, slot: int, *, index_bits: int, backend: str = "triton", d
 
 
 def measure() -> dict[str, Any]:
-    import cutlass
-    import triton
-
     slots = {Pool(32, "float32", 1): (3970, 3971, 3972, 7943, 7944, 8191), Pool(32, "bfloat16"): (4095, 4096, 4196)}
     rows = [
         {"pool": asdict(pool), "backend": backend, "index_bits": bits}
@@ -115,8 +113,7 @@ def measure() -> dict[str, Any]:
         for backend in ("cute", "triton")
         for bits in (32, 64)
     ]
-    versions = {package.__name__: str(package.__version__) for package in (torch, triton, cutlass)}
-    return {"device": torch.cuda.get_device_name(), "versions": versions, "rows": rows}
+    return machine(["cutlass"]) | {"rows": rows}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Argument checks that every family shares. Each error names the argument, what came and what would work."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ class TensorChecks:
         self.sizes: dict[str, int] = {}
         self._first: tuple[str, torch.device] | None = None
 
-    def require(self, name: str, tensor: Tensor, dimensions: str, dtypes: Sequence[torch.dtype]) -> None:
+    def require(self, name: str, tensor: Any, dimensions: str, dtypes: Sequence[torch.dtype]) -> None:
         """`dimensions` names each one, as in "B T H K"."""
         check_is_tensor(name, tensor)
         self._first = self._first or (name, tensor.device)

@@ -65,7 +65,9 @@ def compile_kernel(
         options="--enable-tvm-ffi",
     )
     # The native function, which also selects the tensors' device. Its Python wrapper inspects every argument.
-    return partial(tvm_ffi.Function.__call__, compiled)
+    # CuTe DSL 4.5.3 returns a subclass of it, and 4.9 an object that holds it.
+    native = compiled if isinstance(compiled, tvm_ffi.Function) else compiled.__tvm_ffi_object__()
+    return partial(tvm_ffi.Function.__call__, native)
 
 
 def _fake_tensor(described: Layout, stride_bits: int) -> Any:

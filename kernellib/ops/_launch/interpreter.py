@@ -3,6 +3,7 @@
 import threading
 from contextlib import ExitStack
 from functools import cache, partialmethod
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -12,6 +13,8 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
+
+from kernellib.ops._launch.packed_emulation import INSTRUCTIONS
 
 TORCH_TYPES = {
     "fp32": torch.float32,
@@ -38,6 +41,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords
         patches.enter_context(patch.object(JITFunction, "__call__", _call_nested))
         patches.enter_context(patch.object(interpreter, "_convert_float", _convert_float))
         patches.enter_context(patch.object(interpreter.InterpreterBuilder, "binary_op", _binary_op))
+        patches.enter_context(patch.object(interpreter.InterpreterBuilder, "create_inline_asm", _inline_ptx))
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, JITFunction):
                 patches.enter_context(patch.object(tl.tensor, name, partialmethod(_as_method, member)))
@@ -59,6 +63,11 @@ def _binary_op(builder: object, *operands: object) -> object:
     """The interpreter gives a comparison its operands' type, so a scalar one stops being a mask when broadcast."""
     result = _triton_binary_op(builder, *operands)
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
+def _inline_ptx(builder: object, text: str, constraints: str, operands: list[Any], *options: object) -> object:
+    result = INSTRUCTIONS[text](*(np.ascontiguousarray(operand.data) for operand in operands))
+    return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(result, operands[0].dtype))
 
 
 def _convert_float(values: np.ndarray, source: Any, target: Any, rounding: object) -> np.ndarray:

@@ -15,7 +15,7 @@ def delta_step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, alpha: Tensor, be
     return state, (state * q[:, None, :]).sum(-1)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def run(call: Tensors, options: Options) -> None:
     batch, tokens, heads, _ = call.v.shape
     q, k = (x.float().repeat_interleave(heads // x.shape[2], dim=2) for x in (call.q, call.k))

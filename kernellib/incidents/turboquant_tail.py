@@ -1,0 +1,89 @@
+"""vLLM PR 40074: do the masked lanes of a block-table load need a clamp? A small decode kernel, in four variants.
+
+Like vLLM's, it gives each token of a tile a lane, and each lane loads its own table entry. It reads a k8v4 cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernellib.ops._launch.triton_launch import bind
+from kernellib.ops.turboquant import TurboQuant
+
+VARIANTS = ("mask only", "page index clamped", "token offset clamped", "no mask")
+HEAD_SIZE = 128
+BLOCK_SIZE = 16
+TILE = 64
+
+
+@triton.jit
+def tail_kernel(
+    query_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    length_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    D: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    VARIANT: tl.constexpr,
+) -> None:
+    dims = tl.arange(0, D)
+    query = tl.load(query_ptr + dims).to(tl.float32)
+    length = tl.load(length_ptr)
+    peak, total, output = -1e38, 0.0, tl.zeros([D], tl.float32)
+    for start in range(0, length, TILE):
+        tokens = start + tl.arange(0, TILE)
+        live = tokens < length
+        if VARIANT == "mask only":
+            page = tl.load(table_ptr + tokens // BLOCK_SIZE, live, other=0)
+        elif VARIANT == "page index clamped":
+            page = tl.load(table_ptr + tl.where(live, tokens // BLOCK_SIZE, 0), live, other=0)
+        elif VARIANT == "token offset clamped":
+            page = tl.load(table_ptr + tl.where(live, tokens, length - 1) // BLOCK_SIZE, live, other=0)
+        else:
+            page = tl.load(table_ptr + tokens // BLOCK_SIZE)
+        slot_ptr = cache_ptr + (page.to(tl.int64) * BLOCK_SIZE + tokens % BLOCK_SIZE)[:, None] * (D + D // 2 + 4)
+
+        keys = tl.load(slot_ptr + dims[None, :], live[:, None], other=0).to(tl.float8e4nv, bitcast=True)
+        codes = tl.load(slot_ptr + D + dims[None, :] // 2, live[:, None], other=0) >> 4 * (dims[None, :] % 2) & 15
+        step_ptr = (slot_ptr + D + D // 2).to(tl.pointer_type(tl.float16))
+        step, minimum = tl.load(step_ptr, live[:, None], other=0.0), tl.load(step_ptr + 1, live[:, None], other=0.0)
+        scores = tl.where(live, tl.sum(keys.to(tl.float32) * query[None, :], 1) / D**0.5, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores))
+        weights, fade = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
+        output = output * fade + tl.sum(weights[:, None] * (codes.to(tl.float32) * step + minimum), 0)
+        total, peak = total * fade + tl.sum(weights), new_peak
+    tl.store(output_ptr + dims, output / total)
+
+
+def request(length: int, device: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The query, cache, table and length of one request with one head. The table has no entry to spare."""
+    if length < 1:
+        raise ValueError(f"the sequence length is {length}; expected at least 1")
+    generator = torch.Generator().manual_seed(0)
+    pages = -(-length // BLOCK_SIZE)
+    cache = torch.randint(0, 60, (pages, BLOCK_SIZE, 1, TurboQuant("k8v4").slot_size), generator=generator)
+    query = torch.randn(1, 1, HEAD_SIZE, generator=generator)
+    table = torch.randperm(pages, generator=generator)[None].int()
+    return query.to(device), cache.byte().to(device), table.to(device), torch.tensor([length]).int().to(device)
+
+
+def decode(length: int, variant: str, device: str = "cuda") -> Tensor:
+    """One of the variants, or "kernellib" for the tuned kernel. "no mask" reads past the table: audit it instead."""
+    query, *paged = request(length, device)
+    if variant == "kernellib":
+        return TurboQuant("k8v4", HEAD_SIZE, device).decode(query, *paged)
+    if variant not in VARIANTS:
+        raise ValueError(f"variant is {variant!r}; expected one of {', '.join(VARIANTS)}, or kernellib")
+    output = torch.empty_like(query)
+    sizes = {"D": HEAD_SIZE, "BLOCK_SIZE": BLOCK_SIZE, "TILE": TILE}
+    bind(tail_kernel, query.device, (1,), **sizes, VARIANT=variant, num_stages=1)(query, *paged, output)
+    return output
+
+
+def every_variant(length: int) -> None:
+    """A case for the auditor: the four variants in order, and then the tuned kernel."""
+    for variant in (*VARIANTS, "kernellib"):
+        decode(length, variant)

@@ -1,0 +1,73 @@
+"""The second step of split-KV attention: merge the outputs of a request's splits by their log-sum-exp."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernellib.ops._launch.operation import Plan
+from kernellib.ops._launch.triton_launch import bind
+
+# In place of a log-sum-exp, a split reports that it had no tokens, a negative index, or (NaN) one past the end.
+EMPTY = tl.constexpr(float("-inf"))
+PADDING = tl.constexpr(float("inf"))
+SPLITS_AT_ONCE = 32
+
+
+@triton.jit(do_not_specialize=["n_splits"])
+def merge_splits_kernel(
+    partial_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    partial_strides: tl.tuple,
+    output_strides: tl.tuple,
+    lse_strides: tl.tuple,
+    n_splits: tl.tensor,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    request = (tl.program_id(0) // HEADS).to(tl.int64)
+    head = (tl.program_id(0) % HEADS).to(tl.int64)
+    dims = tl.arange(0, D).to(tl.int64)
+    partial_ptr += request * partial_strides[0] + head * partial_strides[1]
+    peak, total, output = -1e38, 0.0, tl.zeros([D], tl.float32)
+    is_padding = False
+    for first in range(0, n_splits, BLOCK):
+        splits = (first + tl.arange(0, BLOCK)).to(tl.int64)
+        rows = partial_ptr + splits * partial_strides[2]
+        lse = tl.load(rows + tl.cast(D, tl.int64) * partial_strides[3], splits < n_splits, other=EMPTY)
+        is_padding |= tl.max((lse == PADDING).to(tl.int32)) > 0
+        lse = tl.where(lse == PADDING, EMPTY, lse)
+        # An empty split wrote no output, so its row may hold anything.
+        filled = (splits < n_splits) & (lse != EMPTY)
+        outputs = tl.load(rows[:, None] + dims[None, :] * partial_strides[3], filled[:, None], other=0.0)
+        new_peak = tl.maximum(peak, tl.max(lse))
+        weights, fade = tl.exp(lse - new_peak), tl.exp(peak - new_peak)
+        output = output * fade + tl.sum(weights[:, None] * outputs, 0)
+        total, peak = total * fade + tl.sum(weights), new_peak
+
+    # NaN outranks padding, and a request with no tokens is padding too.
+    is_zero = (is_padding & (total == total)) | (total == 0)
+    output_ptr += request * output_strides[0] + head * output_strides[1]
+    tl.store(output_ptr + dims * output_strides[2], tl.where(is_zero, 0.0, output / total))
+    if lse_ptr is not None:
+        lse_ptr += request * lse_strides[0] + head * lse_strides[1]
+        tl.store(lse_ptr, tl.where(is_zero, EMPTY, peak + tl.log(total)))
+
+
+def plan_merge(partial: Tensor, output: Tensor, lse: Tensor | None, n_splits: int) -> Plan:
+    """`partial` is [B, heads, >= n_splits, D + 1]: each split's output, then its natural log-sum-exp."""
+    batch, heads, head_size = output.shape
+    return bind(
+        merge_splits_kernel,
+        output.device,
+        (batch * heads,),
+        partial_strides=partial.stride(),
+        output_strides=output.stride(),
+        lse_strides=(0, 0) if lse is None else lse.stride(),
+        n_splits=n_splits,
+        HEADS=heads,
+        D=head_size,
+        BLOCK=SPLITS_AT_ONCE,
+        num_warps=2,
+    )

@@ -1,0 +1,83 @@
+"""Wide loads from slots that are only 2-byte aligned.
+
+One head's slots all sit at the same distance, the skew, from a WIDTH-byte boundary. So the aligned window that starts
+that much early can be read with wide loads. It misses the field's last bytes, and those lie at the same place in the
+next window as the strangers do in this one. Putting them there gives the field, rotated by the skew. Rotating the
+query to match, and the output back, costs nothing for each token.
+
+`token_ptr` is a column of WIDTH-aligned pointers, one for each token, and `field_at` counts bytes from them.
+"""
+
+import triton
+import triton.language as tl
+
+from kernellib.ops._packed import load_with_gaps, permute
+
+LOW_HALVES = tl.constexpr(0x5410)
+
+
+@triton.jit
+def load_fp16_twice(token_ptr: tl.tensor, field_at: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """An fp16 field, in both halves of a word."""
+    return permute(tl.load((token_ptr + field_at).to(tl.pointer_type(tl.uint16)), live, 0), 0, 0x1010)
+
+
+@triton.jit
+def load_words(
+    token_ptr: tl.tensor, field_at: tl.tensor, live: tl.tensor, D: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """A field of D codes, as words of four bytes or of eight nibbles."""
+    if BITS == 3:
+        # A rotation by whole bytes would cut codes in two, so these take three narrow loads for 16 codes.
+        triples = field_at + 6 * tl.arange(0, D // 16)
+        first, middle = _gather_u16(token_ptr, triples, live), _gather_u16(token_ptr, triples + 2, live)
+        last = _gather_u16(token_ptr, triples + 4, live)
+        groups = tl.join(permute(first, middle, LOW_HALVES), permute(middle, last, 0x2541))
+        words = _spread(groups).reshape(token_ptr.shape[0], D // 8)
+    elif BITS == 8:
+        # In two halves, so that four threads share a token, as they do in an `mma` fragment.
+        first = _load_stretch(token_ptr, field_at, live, 0, D // 8, D // 4, WIDTH)
+        second = _load_stretch(token_ptr, field_at, live, D // 8, D // 8, D // 4, WIDTH)
+        words = tl.join(first, second).reshape(token_ptr.shape[0], D // 4)
+    else:
+        words = _load_stretch(token_ptr, field_at, live, 0, D // 8, D // 8, WIDTH)
+    return words
+
+
+@triton.jit
+def _load_stretch(
+    token_ptr: tl.tensor,
+    field_at: tl.tensor,
+    live: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    FIELD_WORDS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """COUNT words of the rotated field, from word FIRST on."""
+    columns = tl.arange(FIRST, FIRST + COUNT)
+    if WIDTH == 2:
+        pairs = field_at + 4 * columns
+        words = permute(_gather_u16(token_ptr, pairs, live), _gather_u16(token_ptr, pairs + 2, live), LOW_HALVES)
+    else:
+        window = (token_ptr + field_at // WIDTH * WIDTH).to(tl.pointer_type(tl.uint32)) + columns[None, :]
+        words = tl.load(window, live, 0)
+        if FIRST == 0:
+            skew = field_at % WIDTH
+            tail = tl.load(window + FIELD_WORDS, live & (columns[None, :] < WIDTH // 4) & (skew > 0))
+            from_tail = skew - 4 * columns[None, :]
+            words = permute(words, tail, tl.where(from_tail > 2, 0x7654, tl.where(from_tail > 0, 0x3254, 0x3210)))
+    return words
+
+
+@triton.jit
+def _spread(group: tl.tensor) -> tl.tensor:
+    """Eight 3-bit codes, one to a nibble."""
+    group = group & 0x0000_0FFF | group << 4 & 0x0FFF_0000
+    group = group & 0x003F_003F | group << 2 & 0x3F00_3F00
+    return group & 0x0707_0707 | group << 1 & 0x7070_7070
+
+
+@triton.jit
+def _gather_u16(token_ptr: tl.tensor, offsets: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return load_with_gaps((token_ptr + offsets[None, :]).to(tl.pointer_type(tl.uint16)), live)
