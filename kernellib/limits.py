@@ -31,10 +31,11 @@ def index_limit(
 ) -> Limit | None:
     """Let `axis` grow, whatever its size in `shape`, until an offset overflows. None if that never happens.
 
-    Strides count elements, and are packed by default. For a kernel that computes byte offsets, pass strides in
+    Strides count elements, stay fixed, and are packed by default. For a kernel that computes byte offsets, pass strides in
     bytes and `itemsize=1`. `index_type` is a name such as "int32" or "uint16", or a torch or Triton type.
     """
     shape = _counts("shape", shape)
+    packed = strides is None
     strides = [math.prod(shape[n + 1 :]) for n in range(len(shape))] if strides is None else _counts("strides", strides)
     if len(strides) != len(shape):
         raise ValueError(f"strides is {strides}; expected one for each of the {len(shape)} dimensions of the shape")
@@ -43,6 +44,11 @@ def index_limit(
     if itemsize < 1:
         raise ValueError(f"itemsize is {itemsize}; expected the bytes in an element, at least 1")
     axis %= len(shape)
+    if packed and math.prod(shape[:axis]) > 1:
+        raise ValueError(
+            f"the strides before axis {axis} of a packed tensor grow with it; put that axis first in the shape, "
+            "which gives the size at which the tensor overflows, or pass strides that stay fixed"
+        )
     largest = _value_range(index_type)[-1]
     others = [n for n in range(len(shape)) if n != axis]
     if any(shape[n] == 0 for n in others):

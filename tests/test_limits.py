@@ -55,6 +55,7 @@ def test_wrap():
         ({"strides": (-8, 1)}, "no negative number"),
         ({"index_type": "float32"}, "index_type is 'float32'"),
         ({"axis": 2}, "axis is 2"),
+        ({"axis": 1}, "grow with it; put that axis first"),
         ({"itemsize": 0}, "itemsize is 0"),
         ({"strides": (0, 2**30)}, "overflow by themselves"),
     ],

@@ -52,8 +52,8 @@ class Pool:
 
     @property
     def first_silent_slot(self) -> int:
-        """From here on, offsets have gone all the way round and land inside the pool again."""
-        return self._limit("uint32").first_failing
+        """From here on, all of a slot's offsets have gone right round, and land inside the pool again."""
+        return self._limit("uint32").first_failing_start
 
     def head_offsets(self, slot: int, index_type: str = "int64") -> list[int]:
         """Where a kernel with that index type finds each head of a slot, in elements from the pool's start."""

@@ -24,8 +24,8 @@ def explore_overflow(
     layers: int = 1,
 ) -> Fragment:
     """`models` has each one's heads. It opens at the first slot that fails, which also shows without scripts."""
-    if card_gigabytes <= 0 or layers < 1:
-        raise ValueError(f"{card_gigabytes=} and {layers=}; expected a positive size and at least one layer")
+    if not isinstance(card_gigabytes, int | float) or card_gigabytes <= 0 or layers < 1:
+        raise ValueError(f"{card_gigabytes=} and {layers=}; expected a positive number of GB, and at least one layer")
     heads = models[model]
     stride = (heads + padding_heads) * head_elements
     cards = CARDS if card_gigabytes in CARDS.values() else CARDS | {f"{card_gigabytes:g} GB": card_gigabytes}
@@ -59,7 +59,7 @@ def frame(heads: int, head_elements: int, stride: int, itemsize: int, pool_bytes
     else:
         place = f"{_gigabytes(-wrap(last) * itemsize)} before the pool"
         if wrap(last) >= 0:
-            place = f"in slot {wrap(last) // stride:,}, where nothing faults"
+            place = f"in slot {wrap(last) // stride:,}{'' if 'before' in states else ', and nothing faults'}"
         verdict = f"Slot {slot:,}: {wrong} of {heads} heads go wrong. The last lands {place}."
     capacity = pool_bytes // (stride * itemsize)
     failing = _first_failing(heads * head_elements, stride)

@@ -58,7 +58,7 @@ def draw_wrap(slot_stride: int, slot_elements: int, itemsize: int, limit: Limit,
 
     end = first_silent * 5 // 4
     whole.plot([0, end], last_element(np.array([0, end])) / BILLION, color=BLUE, linewidth=2)
-    for first, last in [(failing, first_silent - 1), (first_silent, end)]:
+    for first, last in [(failing, first_silent - 2), (first_silent, end)]:
         style = {"color": PURPLE, "linestyle": "--"} if first == failing else {"color": SILENT, "linestyle": "-."}
         whole.plot([first, last], [wrap(last_element(slot)) / BILLION for slot in (first, last)], linewidth=2, **style)
     whole.axhspan(-LIMIT / BILLION * 1.12, 0, color=PALE, alpha=0.6, linewidth=0)

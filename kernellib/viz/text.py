@@ -29,7 +29,7 @@ def source(definition: Any, start: str = "", stop: str = "") -> Fragment:
 
 
 def diff(before: str, after: str) -> Fragment:
-    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=2)
+    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=len(before))
     return _code("\n".join(list(lines)[3:]), "diff")
 
 

@@ -12,8 +12,9 @@ PADDED = {"heads": 32, "head_elements": 16384, "stride": 540_672, "itemsize": 4}
     [
         (3970, {"right": 32}, "32 bits still hold every offset."),
         (3971, {"right": 29, "before": 3}, "8.59 GB before the pool."),
-        (7943, {"before": 25, "inside": 7}, "in slot 0, where nothing faults."),
-        (8191, {"inside": 32}, "in slot 248, where nothing faults."),
+        (7943, {"before": 25, "inside": 7}, "in slot 0."),
+        (7944, {"inside": 32}, "in slot 1, and nothing faults."),
+        (8191, {"inside": 32}, "in slot 248, and nothing faults."),
     ],
 )
 def test_where_a_slot_lands(slot, heads, ending):
