@@ -3,8 +3,21 @@
 from kernellib.audit.auditing import check, launches
 from kernellib.audit.errors import CaseError, UsageError
 from kernellib.audit.findings import Finding, LaneTrace
+from kernellib.audit.native import cuda_kernel, ptx_kernel
 from kernellib.audit.report import Report
 from kernellib.audit.sizes import parse_sizes
 from kernellib.audit.tracing import trace
 
-__all__ = ["CaseError", "Finding", "LaneTrace", "Report", "UsageError", "check", "launches", "parse_sizes", "trace"]
+__all__ = [
+    "CaseError",
+    "Finding",
+    "LaneTrace",
+    "Report",
+    "UsageError",
+    "check",
+    "cuda_kernel",
+    "launches",
+    "parse_sizes",
+    "ptx_kernel",
+    "trace",
+]

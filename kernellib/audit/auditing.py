@@ -21,8 +21,10 @@ DEFAULT_ARCH = "sm_90"
 DEFAULT_TIMEOUT = 120.0
 # The share of the time limit that one launch may take, so that a hard one leaves time for the rest.
 _SHARE_IN_A_SEARCH, _SHARE_OTHERWISE = 1 / 20, 1 / 4
+# After this share, a search tries only the sizes that it must.
+_SHARE_FOR_THOROUGHNESS = 1 / 6
 _LONGEST_TIMEOUT = 1e6
-_HURRIED = "Half the time limit had passed, so fewer sizes were tried than usual. --timeout raises it."
+_HURRIED = "Each size takes long, so fewer were tried than usual. A larger --timeout tries more."
 
 
 @dataclass(frozen=True)
@@ -104,15 +106,19 @@ class _Session:
     def __init__(self, worker: Worker, timeout: float, output: Output) -> None:
         self._worker, self._timeout, self._deadline = worker, timeout, time.monotonic() + timeout
         self._output: Output | None = output
+        self._first_run_ended = self._deadline
         self.hurried = False
 
     def run(self, sizes: dict[str, Any], quick: bool, share: float, keep_launches: bool = False) -> Run:
         # What the case prints is shown once, and not again at every size.
         output, self._output = self._output, None
-        return self._worker.run(Request(sizes, quick, self._deadline, self._timeout * share, keep_launches), output)
+        run = self._worker.run(Request(sizes, quick, self._deadline, self._timeout * share, keep_launches), output)
+        self._first_run_ended = min(self._first_run_ended, time.monotonic())
+        return run
 
-    def past_halfway(self) -> bool:
-        self.hurried = self._deadline - time.monotonic() < self._timeout / 2
+    def should_hurry(self) -> bool:
+        """Start-up does not count, so that a library that is slow to import is searched as well as any."""
+        self.hurried = time.monotonic() - self._first_run_ended > self._timeout * _SHARE_FOR_THOROUGHNESS
         return self.hurried
 
 
@@ -142,7 +148,7 @@ def _search(
         return Answer(run.outcome == "fault", None if run.outcome == "raised" else variant)
 
     with contextlib.suppress(_WorkerEndedError):
-        search(sizes[name], probe, session.past_halfway)
+        search(sizes[name], probe, session.should_hurry)
     return sorted(runs, key=lambda run: run.sizes[name]), not runs[-1].ending.final
 
 

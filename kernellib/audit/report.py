@@ -142,6 +142,7 @@ def _as_data(report: Report) -> dict[str, Any]:
             {
                 "kernel": it.result.kernel,
                 "grid": it.grid,
+                "tensor_bytes": it.tensor_bytes,
                 "config": it.config,
                 "verdict": it.result.verdict,
                 "seconds": round(it.seconds, 4),

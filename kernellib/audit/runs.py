@@ -30,6 +30,8 @@ class Audited:
 
     result: LaunchResult
     grid: tuple[int, int, int]
+    # What its tensors would take on a card.
+    tensor_bytes: int
     variant: str
     config: str | None
     seconds: float

@@ -32,16 +32,17 @@ def serve() -> None:
     connection = Connection(int(sys.argv[2]))
     os.set_inheritable(connection.fileno(), False)
     faulthandler.enable()
-    threading.Thread(target=_die_with_caller, args=(os.dup(0), os.environ["TRITON_CACHE_DIR"]), daemon=True).start()
+    cache = Path(os.environ["TRITON_CACHE_DIR"])
+    threading.Thread(target=_die_with_caller, args=(os.dup(0), cache), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     case, device, all_configs = connection.recv()
     server = _Server(connection, case, all_configs)
-    with stand_ins.installed(device):
+    with stand_ins.installed(device, cache):
         while True:
             server.answer(connection.recv())
 
 
-def _die_with_caller(lifeline: int, cache: str) -> None:
+def _die_with_caller(lifeline: int, cache: Path) -> None:
     os.read(lifeline, 1)
     shutil.rmtree(cache, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
@@ -94,9 +95,9 @@ class _Server:
             places += [SourceLine(gap.file, gap.line) for gap in result.gaps]
             places += [finding.access for finding in result.findings if finding.access]
             kept = captured.launch if request.keep_launches else launch if result.verdict == "fault" else None
-            self._send(
-                Audited(result, launch.grid, captured.variant, captured.config, seconds, _excerpts(places), kept)
-            )
+            nbytes = sum({tensor.storage.address: tensor.storage.nbytes for tensor in launch.tensors}.values())
+            excerpts = _excerpts(places)
+            self._send(Audited(result, launch.grid, nbytes, captured.variant, captured.config, seconds, excerpts, kept))
         return result.writes
 
     def _on_time_limit(self, number: int, frame: FrameType | None) -> None:

@@ -22,7 +22,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 _LIMIT = 2**63
 
 
-def parse_sizes(arguments: Iterable[str]) -> dict[str, int | range]:
+def parse_sizes(arguments: Iterable[str]) -> dict[str, Any]:
     """Turn the command's arguments, such as `["heads=32", "tokens=1..128k"]`, into keywords for `check`."""
     sizes: dict[str, int | range] = {}
     for argument in arguments:

@@ -8,26 +8,27 @@ import kernellib
 from kernellib.incidents.gdn_overflow import run_twin, token
 from kernellib.incidents.gdn_pool import Pool
 from kernellib.ops import gdn
+from kernellib.ops._modes import Backend
 
 
-def one_slot(slot: int, index_bits: int, **layout: Any) -> None:
+def one_slot(slot: int, index_bits: int, backend: str = "triton", **layout: Any) -> None:
     """One request at `slot`, in a pool that ends there. `layout` is the fields of a `Pool`."""
     pool = Pool(**layout)
     states = _states(pool, slot + 1)
     if states.untyped_storage().device.type != "meta":
         raise RuntimeError("this case corrupts memory on a real device; pass it to kernellib.audit")
-    run_twin(token(pool.heads, "cuda"), states, slot, index_bits, "triton")
+    run_twin(token(pool.heads, "cuda"), states, slot, index_bits, backend)
 
 
-def any_slot(slots: int, batch: int = 256, **layout: Any) -> None:
+def any_slot(slots: int, batch: int = 256, tokens: int = 1, backend: Backend = "triton", **layout: Any) -> None:
     """The public function, where each request may name any slot, padding, or a slot past the end."""
     pool = Pool(**layout)
     inputs = {
-        name: each.expand(batch, *each.shape[1:]).contiguous() if each.ndim > 1 else each
+        name: each.expand(batch, tokens, *each.shape[2:]).contiguous() if each.ndim > 1 else each
         for name, each in token(pool.heads, "cuda").items()
     }
     reads, writes = (torch.randint(-1, slots + 1, (batch,), dtype=torch.int32, device="cuda") for _ in range(2))
-    with kernellib.backend("triton"):
+    with kernellib.backend(backend):
         gdn.gated_delta_rule_decode_pretranspose(
             **inputs,
             state=None,

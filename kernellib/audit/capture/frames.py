@@ -14,13 +14,22 @@ _MACHINERY = (AUDITOR, f"{Path(torch.__file__).parent}/", f"{Path(triton.__file_
 
 
 def is_machinery(file: str) -> bool:
-    return file.startswith(_MACHINERY)
+    """Whether code in this file only passes the user's calls along."""
+    return file.startswith((*_MACHINERY, *folders("cutlass", "tvm_ffi")))
+
+
+def folders(*packages: str) -> list[str]:
+    return [f"{sys.modules[package].__path__[0]}/" for package in packages if package in sys.modules]
 
 
 def user_frame(*skipped_folders: str) -> FrameType:
     """The innermost frame of the case, or of a library that it called."""
     frame = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_MACHINERY + skipped_folders):
+    while frame.f_back is not None:
+        # A wrapper that a library generates has no file, and belongs to its caller.
+        owner = frame.f_back if skipped_folders and frame.f_code.co_filename == "<string>" else frame
+        if not owner.f_code.co_filename.startswith(_MACHINERY + skipped_folders):
+            break
         frame = frame.f_back
     return frame
 

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kernellib.audit.capture import recording, shadows
+from kernellib.audit.capture import handed_out, recording, shadows
 from kernellib.audit.capture.bounds import Bounds, hull
 from kernellib.audit.capture.shadows import Facts
 from kernellib.audit.findings import Write
@@ -19,9 +20,24 @@ from kernellib.audit.records import Storage, TensorArgument, ValueRange
 _SPACING = 2**38
 _FIRST_ADDRESS = 2**46
 _next_address = _FIRST_ADDRESS
-_addresses: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, torch.dtype]] = weakref.WeakKeyDictionary()
 
 Named = tuple[str, torch.Tensor]
+
+
+class _View(NamedTuple):
+    names: tuple[str, ...]
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _Allocation(NamedTuple):
+    address: int
+    dtype: torch.dtype
+    views: dict[int, _View]
+
+
+_allocations: weakref.WeakKeyDictionary[torch.UntypedStorage, _Allocation] = weakref.WeakKeyDictionary()
 
 
 @contextmanager
@@ -33,10 +49,10 @@ def undisguised() -> Iterator[None]:
 
 def storage_address(storage: torch.UntypedStorage, dtype: torch.dtype = torch.uint8) -> int:
     global _next_address
-    if storage not in _addresses:
-        _addresses[storage] = (_next_address, dtype)
+    if storage not in _allocations:
+        _allocations[storage] = _Allocation(_next_address, dtype, {})
         _next_address += (storage.nbytes() // _SPACING + 2) * _SPACING
-    return _addresses[storage][0]
+    return _allocations[storage].address
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -45,21 +61,41 @@ def address_of(tensor: torch.Tensor) -> int:
     )
 
 
-def pointed_at(integers: Iterable[tuple[str, int]], tensors: Sequence[Named]) -> list[Named]:
-    """The tensors that a kernel can reach through `data_ptr()` values, passed as integers or in a table."""
-    pointers = [(name, value) for name, value in integers if _FIRST_ADDRESS <= value < _next_address]
-    for name, tensor in tensors:
+def hand_out(tensor: torch.Tensor) -> int:
+    """The tensor's address, for code that may pass it to a kernel as a number."""
+    address = address_of(tensor)
+    view = _View(handed_out.variable_names(tensor), tensor.dtype, tuple(tensor.shape), tensor.stride())
+    _allocations[tensor.untyped_storage()].views[address] = view
+    return address
+
+
+def pointed_at(words: Iterable[int], tensors: Sequence[Named]) -> list[Named]:
+    """The other tensors that a kernel can reach: through an address among `words`, or in a table of addresses."""
+    known = {address_of(tensor) for _, tensor in tensors}
+    found = [view for word in dict.fromkeys(words) if word not in known and (view := _view_at(word))]
+    names = handed_out.choose_names([names for names, _ in found], [name for name, _ in tensors])
+    reached = [(name, tensor) for name, (_, tensor) in zip(names, found, strict=True)]
+    for name, tensor in [*tensors, *reached]:
         table = shadows.facts_of(tensor).sample if tensor.dtype in (torch.int64, torch.uint64) else None
         if table is not None:
             values = table.view(torch.int64).flatten()
             places = ((values >= _FIRST_ADDRESS) & (values < _next_address)).nonzero().flatten().tolist()
-            pointers += [(f"*{name}[{place}]", int(values[place])) for place in places]
-    return [
-        (name, torch.empty(0, dtype=dtype, device=storage.device).set_(storage))
-        for name, pointer in pointers
-        for storage, (address, dtype) in list(_addresses.items())
-        if address <= pointer <= address + storage.nbytes()
-    ]
+            reached += [(f"*{name}[{place}]", view[1]) for place in places if (view := _view_at(int(values[place])))]
+    return reached
+
+
+def _view_at(pointer: int) -> tuple[tuple[str, ...], torch.Tensor] | None:
+    """The view whose address was handed out, or else the whole storage that `pointer` lies in."""
+    if not _FIRST_ADDRESS <= pointer < _next_address:
+        return None
+    for storage, allocation in list(_allocations.items()):
+        if 0 <= (offset := pointer - allocation.address) <= storage.nbytes():
+            if view := allocation.views.get(pointer):
+                tensor = torch.empty(0, dtype=view.dtype, device=storage.device)
+                return view.names, tensor.set_(storage, offset // view.dtype.itemsize, view.shape, view.strides)
+            names = tuple(name for view in allocation.views.values() for name in view.names)
+            return names, torch.empty(0, dtype=allocation.dtype, device=storage.device).set_(storage)
+    return None
 
 
 def describe(tensors: Sequence[Named]) -> tuple[tuple[TensorArgument, ...], tuple[TensorArgument, ...] | None]:

@@ -3,21 +3,34 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
 
-from kernellib.audit.capture import torch_cuda, torch_library, torch_modes, triton_autotune, triton_driver, unseen
+from kernellib.audit.capture import (
+    cute_dsl,
+    native_launch,
+    torch_cuda,
+    torch_library,
+    torch_modes,
+    triton_autotune,
+    triton_driver,
+    unseen,
+)
 from kernellib.audit.devices import Device
+from kernellib.audit.native import NativeKernel
 
 
 @contextmanager
-def installed(device: Device) -> Iterator[None]:
+def installed(device: Device, cache: Path) -> Iterator[None]:
     torch_cuda.install(device)
     torch_modes.install()
     torch_library.install()
-    triton_driver.install(device)
+    triton_driver.install(device, cache)
     triton_autotune.install()
+    cute_dsl.install(device, cache / "cute")
+    NativeKernel.launcher = native_launch.launch
     unseen.install()
     with torch_modes.disguised():
         yield

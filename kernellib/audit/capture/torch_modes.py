@@ -15,7 +15,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernellib.audit.capture import host_reads, memory, recording, shadows, torch_autocast, torch_library, torch_ops
+from kernellib.audit.capture import (
+    cute_dsl,
+    dlpack,
+    host_reads,
+    memory,
+    recording,
+    shadows,
+    torch_autocast,
+    torch_library,
+    torch_ops,
+)
 from kernellib.audit.capture.torch_ops import CPU, GPU
 
 CUDA = torch.device("cuda", 0)
@@ -75,7 +85,7 @@ class _Operators(TorchDispatchMode):
 
 @functools.cache
 def _is_composite(op: torch._ops.OpOverload) -> bool:
-    """Autograd breaks `reshape`, `to` and the like into parts, but not in inference mode or inside a custom operator."""
+    """Autograd breaks up `reshape`, `to` and the like, but not in inference mode or inside a custom operator."""
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return (
         torch._C._dispatch_has_kernel(op.name()) and has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
@@ -85,11 +95,7 @@ def _is_composite(op: torch._ops.OpOverload) -> bool:
 class _Devices(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        name = (
-            func.__self__.__name__
-            if func.__name__ == "__get__" and hasattr(func.__self__, "__name__")
-            else func.__name__
-        )
+        name = _name_of(func)
         if name == "_parse_to" or func is torch.device:
             return func(*_named_device(args), **kwargs)
         if name == "_has_compatible_shallow_copy_type":
@@ -113,6 +119,13 @@ class _Devices(TorchFunctionMode):
         if torch.is_autocast_enabled("cuda"):
             return torch_autocast.call(func, name, args, kwargs)
         return func(*args, **kwargs)
+
+
+def _name_of(func: Any) -> str:
+    """The name of a function, or of the attribute that it reads."""
+    if func.__name__ != "__get__":
+        return str(func.__name__)
+    return str(getattr(func.__self__, "fget", func.__self__).__name__)
 
 
 def _stand_in(device: Any) -> torch.device:
@@ -229,10 +242,12 @@ def _set_data(func: Any, tensor: Tensor, *args: Any) -> Any:
     return func(tensor, *args)
 
 
-def _hand_over(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if shadows.on_device(tensor):
-        recording.current().stop("A tensor is handed to another GPU library, whose launches the auditor cannot see.")
-    return func(tensor, *args, **kwargs)
+def _export(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return cute_dsl.hand_over(tensor) if shadows.on_device(tensor) else func(tensor, *args, **kwargs)
+
+
+def _export_to_array_library(func: Any, tensor: Tensor) -> Any:
+    return recording.current().stop(cute_dsl.FOREIGN) if shadows.on_device(tensor) else func(tensor)
 
 
 def _skip_unless_exact(compare: Callable[..., Any], passed: Any) -> Callable[..., Any]:
@@ -265,9 +280,9 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "__getitem__": _index,
     "__setitem__": _index,
     "__set__": _set_data,
-    "__dlpack__": _hand_over,
-    "__dlpack_device__": _hand_over,
-    "__cuda_array_interface__": _hand_over,
+    "__dlpack__": _export,
+    "__dlpack_device__": lambda func, tensor: (dlpack.CUDA, 0) if shadows.on_device(tensor) else func(tensor),
+    "__cuda_array_interface__": _export_to_array_library,
 }
 _ANSWERS: dict[str, Callable[[Tensor], Any]] = {
     "device": lambda tensor: CUDA if shadows.on_device(tensor) else CPU,
@@ -275,5 +290,5 @@ _ANSWERS: dict[str, Callable[[Tensor], Any]] = {
     "is_cpu": lambda tensor: not shadows.on_device(tensor),
     "is_meta": lambda tensor: False,
     "get_device": lambda tensor: 0 if shadows.on_device(tensor) else -1,
-    "data_ptr": memory.address_of,
+    "data_ptr": memory.hand_out,
 }

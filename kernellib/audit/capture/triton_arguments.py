@@ -23,7 +23,6 @@ class Arguments:
     def __init__(self, source: Any, metadata: Any, values: Sequence[Any], n_blocks: int) -> None:
         self.names: list[str] = []
         self.tensors: list[memory.Named] = []
-        self.integers: list[tuple[str, int]] = []
         self.variant = ""
         self._bits: list[int] = []
         self._descriptors = iter(getattr(metadata, "tensordesc_meta", None) or ())
@@ -62,7 +61,6 @@ class Arguments:
             self._bits.append(int.from_bytes(bytes(stored.tolist()), "little"))
         else:
             self._bits.append(int(value))
-            self.integers.append((name, int(value)))
 
     def _pointer(self, name: str, value: Any) -> int:
         if value is None:

@@ -9,7 +9,7 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner
 
 from kernellib.audit.capture import memory, recording
-from kernellib.audit.findings import Write
+from kernellib.audit.capture.launching import Effects
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Trial:
     config: str | None = None
     compile_only: bool = False
     # Every candidate must see the tensors as they were, so their writes wait here until the last has been launched.
-    deferred_writes: list[tuple[list[memory.Named], Sequence[Write]]] | None = None
+    deferred_writes: list[Effects] | None = None
 
 
 _trial: ContextVar[Trial | None] = ContextVar("trial", default=None)
@@ -47,7 +47,7 @@ def install() -> None:
         # A remembered choice would hide the other configurations at the next size.
         tuner.cache.clear()
         tuner.cache_results, tuner.do_bench = False, _call_once
-        deferred: list[tuple[list[memory.Named], Sequence[Write]]] = []
+        deferred: list[Effects] = []
         token = _trial.set(Trial(deferred_writes=deferred))
         try:
             return real_run(tuner, *args, **kwargs)

@@ -1,8 +1,8 @@
 """A Triton driver that records launches. Triton's own code still specialises and compiles each kernel."""
 
 import math
-import os
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,9 +12,8 @@ from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
-from kernellib.audit.capture import memory, recording, triton_autotune
+from kernellib.audit.capture import launching, memory, triton_autotune
 from kernellib.audit.capture.frames import launch_line
-from kernellib.audit.capture.recording import Captured
 from kernellib.audit.capture.triton_arguments import Arguments
 from kernellib.audit.devices import Device
 from kernellib.audit.records import Launch
@@ -22,12 +21,12 @@ from kernellib.audit.records import Launch
 _MOST_THREADS = 1024
 
 
-def install(device: Device) -> None:
+def install(device: Device, cache: Path) -> None:
     # Nothing needs machine code. With the PTX in its place, the PTX comes back to the launcher as the "function".
     CUDABackend.make_cubin = lambda backend, ptx, *options: ptx.encode()
     triton.runtime.driver.set_active(_Driver(device))
     # A knob that is set outranks the environment, which the case may change. A real run must never find these "cubins".
-    triton.knobs.cache.dir = os.environ["TRITON_CACHE_DIR"]
+    triton.knobs.cache.dir = str(cache)
     triton.knobs.runtime.interpret = False
     warnings.filterwarnings("ignore", message="TRITON_DEFAULT_FP_FUSION")
     translate = llvm.translate_to_asm
@@ -100,19 +99,12 @@ class _Launcher:
         grid = (x.__index__() * metadata.num_ctas, y.__index__(), z.__index__())
         with memory.undisguised():
             arguments = Arguments(self.source, metadata, values, math.prod(grid))
-            tensors = arguments.tensors + memory.pointed_at(arguments.integers, arguments.tensors)
-            declared, sampled = memory.describe(tensors)
-            parameters = arguments.pack(ptx)
-
-            def launch(described: Any) -> Launch:
-                block, cluster = (32 * metadata.num_warps, 1, 1), (metadata.num_ctas, 1, 1)
-                names = tuple(arguments.names)
-                return Launch(metadata.name, ptx, grid, block, parameters, names, described, launch_line(), cluster)
-
+            parameters, names = arguments.pack(ptx), tuple(arguments.names)
+            block, cluster = (32 * metadata.num_warps, 1, 1), (metadata.num_ctas, 1, 1)
+            launch = Launch(metadata.name, ptx, grid, block, parameters, names, (), launch_line(), cluster)
             variant = f"{metadata.name} {metadata.num_warps} {arguments.variant}"
-            captured = Captured(launch(declared), launch(sampled) if sampled else None, variant, trial.config)
-            writes = recording.current().on_launch(captured)
+            effects = launching.submit(launch, arguments.tensors, variant, trial.config)
             if trial.deferred_writes is None:
-                memory.apply_writes(tensors, writes)
+                memory.apply_writes(*effects)
             else:
-                trial.deferred_writes.append((tensors, writes))
+                trial.deferred_writes.append(effects)

@@ -160,7 +160,7 @@ def _summary(report: "Report", run: Run) -> list[Row]:
         rows.append(("headroom", f"{offset} ({headroom.tensor}, {_place(headroom.source.file, headroom.source.line)})"))
     elif report.verdict == "clean":
         rows.append(("headroom", "no 32-bit offset was seen"))
-    masked = dict.fromkeys(f"{it.tensor} on line {it.line}" for it in report.findings if it.severity == "note")
+    masked = dict.fromkeys(str(it.tensor) for it in report.findings if it.severity == "note")
     if masked:
         rows.append(
             ("masked", f"lanes point out of range but are switched off, which is harmless: {', '.join(masked)}")

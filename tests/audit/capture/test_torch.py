@@ -199,23 +199,13 @@ def swallowed(x):
         cloned(x)
 
 
-def cute_dsl(x):
-    from cutlass import cute
-
-    @cute.jit
-    def host():
-        pass
-
-    host()
-
-
 UNSEEN = {
     "torch.compile": lambda x: torch.compile(torch.sin)(x),
     "torch.compile would": lambda x: torch.compile(nn.ReLU())(x),
     "no CUDA implementation": swallowed,
     "another GPU library": lambda x: x.__dlpack__(),
+    "another GPU": lambda x: x.__cuda_array_interface__,
     "CUDA graph": replay,
-    "CuTe DSL": cute_dsl,
 }
 
 
