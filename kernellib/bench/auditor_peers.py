@@ -63,7 +63,8 @@ def _outcome(done: subprocess.CompletedProcess[str], signs: dict[str, str]) -> d
 
 
 def _main(folder: str, result: str) -> None:
-    from kernellib.bench.results import machine
+    # It loads torch, whose memory a child process would inherit as its own peak.
+    from kernellib._machine import machine
 
     for bug in BUGS:
         install(Path(folder), bug.faulty, *bug.needs)

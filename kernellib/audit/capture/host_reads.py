@@ -1,15 +1,18 @@
 """Answers `.item()`, `.tolist()` and every other way in which a tensor's values reach Python."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernellib.audit.capture import recording, shadows
+from kernellib.audit.capture import memory, recording, shadows
 from kernellib.audit.capture.frames import user_frame, user_line
 from kernellib.audit.capture.recording import Draw
 from kernellib.audit.capture.uses import Use, use_at
 
-VALUES_NOT_CHECKED = "No kernel runs, so the values that the case prints or asserts are made up, and not checked."
+_STEERED = "Python acts on a value that only a real run could give, so what it launches next is unknown."
+_NOT_CHECKED = "No kernel runs, so the values that the case prints or asserts are made up, and not checked."
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor:
@@ -29,12 +32,28 @@ def read(tensor: torch.Tensor) -> torch.Tensor:
         return facts.sample
     run = recording.current()
     if use == Use.STEERS or (use == Use.ESCAPES and not tensor.is_floating_point()):
-        run.stop("Python acts on a value that only a real run could give, so what it launches next is unknown.")
-    run.note(VALUES_NOT_CHECKED)
+        run.stop(_STEERED)
+    run.note(_NOT_CHECKED)
     run.invented_a_value |= use > Use.SHOWN
     if tensor.dtype == torch.bool:
         return _filled(tensor, passing_answer)
     return _filled(tensor, 0 if facts.bounds is None else facts.bounds.low)
+
+
+def compare(comparison: Callable[..., Any], passed: Any, *args: Any, **kwargs: Any) -> Any:
+    """`allclose` and its like. Where a kernel's output is compared, it is taken to be right."""
+    with memory.undisguised():
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if all(shadows.facts_of(tensor).sample is not None for tensor in tensors):
+            args, kwargs = tree_map_only(torch.Tensor, read, (args, kwargs))
+            return comparison(*args, **kwargs)
+    run = recording.current()
+    # Exact equality is also how a wrapper asks whether it must launch again.
+    if comparison.__name__ == "equal" and use_at(user_frame())[0] == Use.STEERS:
+        run.stop(_STEERED)
+    run.note(_NOT_CHECKED)
+    run.invented_a_value = True
+    return passed
 
 
 def pin(draws: Iterable[Draw], steers: bool = True) -> None:

@@ -1,14 +1,16 @@
-"""Pickles what cloudpickle cannot: Triton kernels, custom operators and CUDA tensors.
+"""Pickles what cloudpickle cannot: Triton kernels, custom operators, compiled functions and CUDA tensors.
 
 This module alone runs in the caller's process too. It installs nothing and imports neither torch nor Triton there.
 """
 
 import importlib
 import sys
+from types import FunctionType
 from typing import Any
 
 # A larger tensor travels as its shape.
 _MOST_BYTES = 2**24
+_COMPILED = "_torchdynamo_orig_callable"
 
 
 def reduce(value: Any) -> tuple[Any, ...] | None:
@@ -16,6 +18,10 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
         return _reduce_kernel(value)
     if _is(value, "torch._library.custom_ops", "CustomOpDef"):
         return _by_name(value, value._init_fn) or _reduce_operator(value)
+    if _is(value, "torch._dynamo.eval_frame", "OptimizedModule"):
+        return _compile, (value._orig_mod,)
+    if isinstance(value, FunctionType) and _COMPILED in vars(value) and "_torchdynamo_disable" not in vars(value):
+        return _by_name(value, value) or (_compile, (vars(value)[_COMPILED],))
     if _is(value, "torch._ops", "OpOverloadPacket"):
         return _operator_packet, tuple(value._qualified_op_name.split("::"))
     if _is(value, "torch._ops", "_Ops"):
@@ -95,6 +101,10 @@ def _fill_operator(definition: Any, body: tuple[Any, Any, Any]) -> None:
     definition.register_kernel(None)(forward)
     if backward is not None:
         definition.register_autograd(backward, setup_context=setup_context)
+
+
+def _compile(model: Any) -> Any:
+    return _attribute("torch", "compile")(model)
 
 
 def _operator_packet(namespace: str, name: str) -> Any:

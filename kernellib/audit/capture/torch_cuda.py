@@ -115,7 +115,7 @@ def install(device: Device) -> None:
     for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
         constructor = stand_ins[f"{kind}Tensor"] = _typed_constructor(getattr(torch, f"{kind}Tensor").dtype)
         constructor.__name__ = f"{kind}Tensor"
-    for module in (torch.cuda, torch.accelerator):
+    for module in (torch.cuda, torch.cuda.streams, torch.accelerator):
         vars(module).update({name: value for name, value in stand_ins.items() if name in vars(module)})
     vars(torch.cuda.nvtx).update(range_push=_nothing, range_pop=_nothing, mark=_nothing)
     vars(torch._C)["_cuda_getCurrentRawStream"] = _always(0)

@@ -13,7 +13,7 @@ import torch
 import torch.utils._device
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from kernellib.audit.capture import (
     cute_dsl,
@@ -50,18 +50,26 @@ def install() -> None:
         vars(thread)["run"] = disguised()(thread.run)
         start_thread(thread)
 
-    storage_pointer = torch.UntypedStorage.data_ptr
+    real_pointer, real_assert_close = torch.UntypedStorage.data_ptr, torch.testing.assert_close
+
+    def pointer(storage: torch.UntypedStorage) -> int:
+        return memory.storage_address(storage) if storage.device.type == "meta" else real_pointer(storage)
+
     for owner, name, stand_in in (
         (torch.autograd, "_engine_run_backward", backward),
         (threading.Thread, "start", start),
-        (
-            torch.UntypedStorage,
-            "data_ptr",
-            lambda s: memory.storage_address(s) if s.device.type == "meta" else storage_pointer(s),
-        ),
-        (torch.testing, "assert_close", _skip_unless_exact(torch.testing.assert_close, None)),
+        (torch.UntypedStorage, "data_ptr", pointer),
+        (torch.testing, "assert_close", functools.partial(host_reads.compare, real_assert_close, None)),
     ):
         setattr(owner, name, stand_in)
+    torch.serialization.register_package(0, lambda storage: None, _load_storage)
+
+
+def _load_storage(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    """For `torch.load`."""
+    if not location.startswith("cuda"):
+        return None
+    return torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage).cuda().untyped_storage()
 
 
 class _Operators(TorchDispatchMode):
@@ -110,7 +118,7 @@ class _Devices(TorchFunctionMode):
         if name in _CONSTRUCTORS and func in (getattr(torch, name, None), Tensor.new_tensor):
             return _from_data(func, args, kwargs)
         if name in ("allclose", "equal"):
-            return _skip_unless_exact(func, True)(*args, **kwargs)
+            return host_reads.compare(func, True, *args, **kwargs)
         if args and isinstance(args[0], Tensor) and args[0].layout == torch.strided:
             if name in _METHODS and not isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
                 return _METHODS[name](func, *args, **kwargs)
@@ -248,20 +256,6 @@ def _export(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _export_to_array_library(func: Any, tensor: Tensor) -> Any:
     return recording.current().stop(cute_dsl.FOREIGN) if shadows.on_device(tensor) else func(tensor)
-
-
-def _skip_unless_exact(compare: Callable[..., Any], passed: Any) -> Callable[..., Any]:
-    @functools.wraps(compare)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        with memory.undisguised():
-            facts = [shadows.facts_of(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-            if all(known.sample is not None for known in facts):
-                args, kwargs = tree_map_only(Tensor, host_reads.read, (args, kwargs))
-                return compare(*args, **kwargs)
-        recording.current().note(host_reads.VALUES_NOT_CHECKED)
-        return passed
-
-    return stand_in
 
 
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}

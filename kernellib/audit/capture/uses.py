@@ -24,7 +24,7 @@ class Use(IntEnum):
 
 
 _SHOWS = {"print", "pprint", "debug", "info", "warning", "warn", "error", "exit"}
-_READS = {"item", "tolist", "numpy", "is_nonzero"}
+_READS = {"item", "tolist", "numpy", "is_nonzero", "equal"}
 _PASSES_ON = {"abs", "all", "any", "approx", "bool", "float", "format", "isclose", "len", "list", "max", "min", "repr"}
 _PASSES_ON |= {"sorted", "str", "sum"}
 _ROUNDS = {"int", "round", "ceil", "floor"}

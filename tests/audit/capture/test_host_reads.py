@@ -96,6 +96,11 @@ def branches_on_a_float():
         look[(1,)](0)
 
 
+def branches_on_equality():
+    if not torch.equal(output(), output()):
+        look[(1,)](0)
+
+
 def sizes_a_grid():
     look[(output()[0],)](0)
 
@@ -119,7 +124,16 @@ def fails_a_check():
 
 @pytest.mark.parametrize(
     "case",
-    [branches, branches_on_a_float, sizes_a_grid, sizes_a_buffer, launches_inside_a_print, selects, fails_a_check],
+    [
+        branches,
+        branches_on_a_float,
+        branches_on_equality,
+        sizes_a_grid,
+        sizes_a_buffer,
+        launches_inside_a_print,
+        selects,
+        fails_a_check,
+    ],
 )
 def test_a_kernels_output_that_steers_python_is_undecided(run_case, case):
     (gap,) = run_case(case, "undecided").gaps

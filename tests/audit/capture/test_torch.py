@@ -89,6 +89,16 @@ def test_modules_move_and_train(run_case, move):
     assert arguments(run_case(case))[::2] == [("float16", (2, 10**6)), ("float16", (128,))]
 
 
+def test_saved_inputs_load_onto_the_gpu(run_case, tmp_path):
+    torch.save({"index": torch.tensor([0, 9])}, tmp_path / "inputs.pt")
+    run_case(lambda: kernels.gathered(torch.load(tmp_path / "inputs.pt", map_location="cuda")["index"], 9), "fault")
+
+
+def test_a_function_that_was_compiled_in_the_caller(run_case):
+    compiled = torch.compile(lambda x: cloned(x))
+    assert "torch.compile" in run_case(lambda: compiled(torch.empty(5, device="cuda")), "undecided").gaps[0].reason
+
+
 def test_the_default_device(run_case):
     def case():
         with torch.device("cuda"):

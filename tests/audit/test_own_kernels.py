@@ -1,0 +1,59 @@
+"""Each GDN kernel is proved clean at production sizes, through its public function."""
+
+import pytest
+import torch
+
+import kernellib
+from kernellib.incidents import gdn_cases
+from kernellib.incidents.gdn_overflow import token
+from kernellib.ops import gdn
+
+PADDED = {"heads": 32, "padding_heads": 1}
+# 130 GB of fp32 states.
+SLOTS = 60_000
+
+
+def test_the_cute_twin_with_32_bit_offsets_is_caught(run_case):
+    run = run_case(lambda: gdn_cases.one_slot(7943, index_bits=32, backend="cute", **PADDED), "fault")
+    assert (run.findings[0].kind, run.findings[0].kernel) == ("overflow", "GdnDecode.kernel")
+
+
+# These reach each tile of the CuTe DSL kernel, and the tensor-core kernel with one token and with several.
+@pytest.mark.parametrize(
+    ("backend", "batch", "tokens", "dtype"),
+    [
+        ("triton", 256, 1, "float32"),
+        ("triton", 256, 4, "bfloat16"),
+        ("cute", 1, 1, "float32"),
+        ("cute", 256, 1, "float32"),
+        ("cute", 8, 1, "bfloat16"),
+        ("cute", 256, 1, "bfloat16"),
+        ("cute", 256, 4, "float32"),
+        ("cute", 256, 4, "bfloat16"),
+    ],
+)
+def test_gdn_decode(run_case, backend, batch, tokens, dtype):
+    run_case(lambda: gdn_cases.any_slot(SLOTS, batch, tokens, backend, dtype=dtype, **PADDED))
+
+
+def any_slot(*shape):
+    return torch.randint(-1, SLOTS + 1, shape, dtype=torch.int32, device="cuda")
+
+
+@pytest.mark.parametrize("backend", ["triton", "cute"])
+@pytest.mark.parametrize("keeps_steps_in", ["buffer", "pool"])
+def test_gdn_speculative_decode(run_case, backend, keeps_steps_in):
+    def case(batch=1024, tokens=8):
+        inputs = {
+            name: it.repeat(batch, tokens, *[1] * (it.ndim - 2)) if it.ndim > 1 else it
+            for name, it in token(32, "cuda").items()
+        }
+        if keeps_steps_in == "buffer":
+            inputs["intermediate_states_buffer"] = torch.empty(batch, tokens, 32, 128, 128, device="cuda")
+        else:
+            inputs |= {"ssm_state_indices": any_slot(batch, tokens), "disable_state_update": False}
+        pool = torch.empty(SLOTS, 32, 128, 128, device="cuda")
+        with kernellib.backend(backend):
+            gdn.gated_delta_rule_mtp(**inputs, initial_state=pool, initial_state_indices=any_slot(batch))
+
+    run_case(case)
