@@ -130,7 +130,8 @@ def _factors(step: Step, replay: Replay) -> tuple[int, int] | None:
 
 def reads(roots: Sequence[Value], replay: Replay) -> Iterator[tuple[Step, Read]]:
     """The loads of integers that the witness's thread made, or heard of, on the way to the roots."""
-    pending, seen = [Step(root) for root in reversed(roots)], set()
+    pending = [Step(root) for root in reversed(roots)]
+    seen: set[Step] = set()
     while pending and len(seen) < _MAX_VISITED:
         step = pending.pop()
         if step in seen:

@@ -109,11 +109,12 @@ class Checker:
                 self._verdicts.vague |= not replay.is_certain(access.offset)
                 self._verdicts.faulty_sites.add(site)
                 return True
-            if not answer.refuted and reason is None:
+            beyond_proof = replay is not None or any(map(is_unbounded, answer.doubts))
+            if not answer.refuted and (reason is None or (beyond_proof and not hopeless)):
                 trouble = "overflow" if overflows else "leave the tensor"
                 why = "it depends on an earlier load that is out of bounds" if replay else self._why_open(answer)
                 reason = f"the {access.operation} of {access.tensor.name} may {trouble}: {why}"
-                hopeless = any(map(is_unbounded, answer.doubts))
+            hopeless |= beyond_proof
         if reason is not None and (thorough or hopeless):
             self._open_sites.add(site)
             self._add_gap(access.instruction, reason)

@@ -51,7 +51,7 @@ def _suspicions(access: MemoryAccess) -> Iterator[tuple[Kind, Expr, Value | None
     for outside in ways_out(offset, nbytes, storage):
         yield "masked-lanes", all_of([machine(access.path), negate(machine(access.mask)), outside]), None
     for value, word in narrow_offsets(access):
-        if word.bits == 32 and not word.signed and value.instruction and value.instruction.types[-1:][0].kind == "s":
+        if word.bits == 32 and not word.signed and value.instruction and value.read is None:
             yield "fragile", all_of([live, at_least(intended(value.expr), _INT32.high + 1)]), value
 
 

@@ -37,7 +37,7 @@ _STATEMENT = re.compile(
     )""",
     re.VERBOSE,
 )
-_HEADER = re.compile(r"\.(entry|func)\s*(?:\([^)]*\)\s*)?([\w$]+)\s*(?:\(([^)]*)\))?")
+_HEADER = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\)\s*)?([\w$]+)\s*(?:\(([^)]*)\))?")
 _INSTRUCTION = re.compile(r"(?:@\s*(!?)\s*([%\w$]+)\s+)?([a-z]\w*(?:\.[\w:]+)*)(?![\w.])(.*)", re.DOTALL)
 _DECLARATION = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([^=]*)")
 _DECLARED_NAME = re.compile(r"([%\w$]+)\s*(?:<(\d{1,9})>)?((?:\s*\[\s*\d{0,18}\s*\])*)")
@@ -71,6 +71,7 @@ class _Body:
     name: str
     is_entry: bool
     parameters: tuple[Variable, ...]
+    results: tuple[Variable, ...]
     statements: list[tuple[str, int, Location | None, tuple[_Scope, ...]]] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
 
@@ -135,10 +136,12 @@ class _Parser:
         header = _HEADER.search(text)
         if header is None or self._scopes:
             raise PtxError("cannot read this function header", self._line)
-        declarations = [part.strip() for part in (header[3] or "").split(",") if part.strip()]
-        parameters = tuple(variable for part in declarations for variable in self._variables_in(part))
-        self._body = _Body(header[2], header[1] == "entry", parameters)
+        self._body = _Body(header[3], header[1] == "entry", self._listed(header[4]), self._listed(header[2]))
         self._location = None
+
+    def _listed(self, declarations: str | None) -> tuple[Variable, ...]:
+        parts = (part.strip() for part in (declarations or "").split(","))
+        return tuple(variable for part in parts if part for variable in self._variables_in(part))
 
     def _open_scope(self, position: int) -> None:
         if self._body is None:
@@ -150,7 +153,9 @@ class _Parser:
         self._scopes = self._scopes[:-1]
         if not self._scopes:
             instructions = tuple(_instruction(*statement) for statement in body.statements)
-            self._functions[body.name] = Function(body.name, body.is_entry, body.parameters, instructions, body.labels)
+            self._functions[body.name] = Function(
+                body.name, body.is_entry, body.parameters, instructions, body.labels, body.results
+            )
             self._body = None
 
     def _locate(self, text: str) -> None:

@@ -7,6 +7,8 @@ from functools import lru_cache
 from kernellib.audit.ptx.flow import Block, Flow
 from kernellib.audit.ptx.syntax import Instruction, registers_in
 
+# Local memory is followed as if it were a part of shared memory that each thread has to itself.
+ON_CHIP = (("shared",), ("local",))
 _MOVES = frozenset({"mov", "selp", "shfl", "ld", "ldu", "st", "atom", "red", "ldmatrix", "stmatrix"})
 # They name memory, but neither fault nor change a value that the kernel reads.
 _HINTS = frozenset({"prefetch", "prefetchu", "applypriority", "createpolicy", "fence", "mbarrier"})
@@ -42,13 +44,13 @@ def may_touch_global(instruction: Instruction) -> bool:
 
 
 def _reads_shared(instruction: Instruction) -> bool:
-    return instruction.opcode in ("ld", "ldmatrix") and instruction.spaces[:1] == ("shared",)
+    return instruction.opcode in ("ld", "ldmatrix") and instruction.spaces[:1] in ON_CHIP
 
 
 def _writes_shared(instruction: Instruction) -> bool:
     if not instruction.addresses or is_hint(instruction) or _reads_shared(instruction):
         return False
-    return instruction.spaces[:1] == ("shared",)
+    return instruction.spaces[:1] in ON_CHIP
 
 
 @lru_cache(maxsize=128)

@@ -138,6 +138,7 @@ class Function:
     instructions: tuple[Instruction, ...]
     # Each label's position in `instructions`.
     labels: dict[str, int]
+    results: tuple[Variable, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, 
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import intended, substitution
 from kernellib.audit.ptx.flow import Block, Loop
-from kernellib.audit.ptx.slicing import may_touch_global
+from kernellib.audit.ptx.slicing import ON_CHIP, may_touch_global
 from kernellib.audit.ptx.syntax import Instruction
 from kernellib.audit.records import SourceLine
 
@@ -106,7 +106,7 @@ class _LoopRun:
         """Where the loop leads, if nothing in it matters, as when it waits on a barrier or works on floats."""
         targets = {successor for block in self._loop.blocks for successor in block.successors} - self._loop.blocks
         ends_thread = any(len(b.successors) < (2 if b.jump and b.jump.guard else 1) for b in self._loop.blocks)
-        matters = any(may_touch_global(i) or (i.spaces[:1] == ("shared",) and not i.writes) for i in self._instructions)
+        matters = any(may_touch_global(i) or (i.spaces[:1] in ON_CHIP and not i.writes) for i in self._instructions)
         if matters or ends_thread or len(targets) != 1:
             return None
         target = targets.pop()
@@ -131,7 +131,8 @@ class _LoopRun:
 
     def unroll(self) -> tuple[Exits, Expr]:
         """The exits, and the condition under which the loop ends within the passes that were followed."""
-        state, exits, reached, registers = self._state, defaultdict(list), TRUE, self._entry.registers
+        state, reached, registers = self._state, TRUE, self._entry.registers
+        exits: Exits = defaultdict(list)
         solver = Solver(state.result.facts, state.deadline)
         for index in range(_MAX_UNROLLED_PASSES):
             outcome = self._run_pass(constant(index), registers, all_of([self._path, reached]))
@@ -212,8 +213,9 @@ class _LoopRun:
                 earlier = less(self._invent("reached", counter.expr, 0, 1), 1)
                 next_path = all_of([path, _reached(all_of([intended(outcome.repeats), earlier]), counter, path)])
             frame = Frame(counter, next_path, frame.period, frame.stores)
-            for recurrence in refined if outcome.back else ():
-                start, end = self._entry.registers[recurrence.register], outcome.back.registers[recurrence.register]
+            ends = outcome.back.registers if outcome.back else values
+            for recurrence in refined:
+                start, end = self._entry.registers[recurrence.register], ends[recurrence.register]
                 before = end.rewritten(substitution({counter: counter.expr - 1}))
                 values[recurrence.register] = Value(
                     recurrences.lagged(start.expr, end.expr, counter), None, (before, start)

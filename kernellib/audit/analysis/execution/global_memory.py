@@ -71,7 +71,7 @@ class GlobalMemory:
 
     def note_write(self, tensor: TensorArgument | None) -> None:
         """None stands for any storage."""
-        self.written.add(tensor and tensor.storage.address)
+        self.written.add(None if tensor is None else tensor.storage.address)
 
     def read(self, tensor: TensorArgument, offset: Expr, nbytes: int, invent: Callable[[int, int, int], Expr]) -> Expr:
         """A value congruent to the bytes at `offset`. `invent(part, low, high)` makes one that is only bounded."""

@@ -1,4 +1,4 @@
-"""A 64-bit value crosses threads as two 32-bit halves. Put it together again, so that neither looks like a narrowing."""
+"""A 64-bit value crosses threads as two 32-bit halves. Rejoin them, so that neither looks like a narrowing."""
 
 from kernellib.audit.analysis.execution.results import Value
 from kernellib.audit.analysis.proof.cases import refute

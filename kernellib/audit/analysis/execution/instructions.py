@@ -12,7 +12,7 @@ from kernellib.audit.analysis.symbolic import arithmetic, logic, words
 from kernellib.audit.analysis.symbolic.expression import FALSE, WRAP, Expr, table
 from kernellib.audit.analysis.symbolic.rewrite import from_threads
 from kernellib.audit.ptx.slicing import is_float_arithmetic, is_hint, may_touch_global
-from kernellib.audit.ptx.syntax import Group, Instruction, Module, Name, PtxError, Register
+from kernellib.audit.ptx.syntax import Group, Instruction, Name, PtxError, Register
 
 # Provided by the driver. They print, or stop the kernel.
 _HARMLESS_FUNCTIONS = ("vprintf", "__assertfail")
@@ -193,24 +193,14 @@ def _cp(state: State, instruction: Instruction) -> bool:
 
 
 def _call(state: State, instruction: Instruction) -> None:
+    """A call that could not be inlined."""
     callee = next((operand.name for operand in instruction.operands if isinstance(operand, Name)), None)
-    if callee is None or _reaches_global(state.module, callee, frozenset()):
-        state.obstruct(instruction, f"the call to {callee or 'a function pointer'} is not followed", may_write=True)
     if callee not in _HARMLESS_FUNCTIONS:
+        what = callee if callee in state.module.functions else "a function outside the module, or through a pointer,"
+        state.obstruct(instruction, f"the call to {what} is not followed", may_write=True)
         memory.clobber_shared(state)
     for i, register in enumerate(_results(instruction)):
         state.assign(instruction, register, Value(state.lost((instruction, i))))
-
-
-def _reaches_global(module: Module, name: str, callers: frozenset[str]) -> bool:
-    function = module.functions.get(name)
-    if function is None or name in callers:
-        return name not in _HARMLESS_FUNCTIONS
-    for instruction in filter(may_touch_global, function.instructions):
-        callees = [operand.name for operand in instruction.operands if isinstance(operand, Name)]
-        if instruction.opcode != "call" or not callees or _reaches_global(module, callees[0], callers | {name}):
-            return True
-    return False
 
 
 _REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {

@@ -133,10 +133,9 @@ def _logical(op: BitOp, a: Expr, b: Expr, word: Word) -> Expr:
                 return divide(view(a, Word(32, signed=False)), 1 << start) * (1 << start)
     atom = packed(a)
     if atom is not None and (b.is_constant or ((other := packed(b)) is not None and other.data == atom.data)):
-        part, starts = Word(atom.data, signed=False), range(0, word.bits, atom.data)
-        return pack(
-            [_logical(op, *(words.part(x, start, part.bits) for x in (a, b)), part) for start in starts], part.bits
-        )
+        bits = atom.data
+        pairs = [(words.part(a, start, bits), words.part(b, start, bits)) for start in range(0, word.bits, bits)]
+        return pack([_logical(op, x, y, Word(bits, signed=False)) for x, y in pairs], bits)
     a, b = _number(a, word), _number(b, word)
     if op == "and":
         return bitwise(op, _excused(a), _excused(b))

@@ -8,6 +8,7 @@ from kernellib.audit.analysis.execution.state import Options, State
 from kernellib.audit.analysis.symbolic.expression import TRUE
 from kernellib.audit.ptx import parse
 from kernellib.audit.ptx.flow import control_flow
+from kernellib.audit.ptx.inlining import inline_calls
 from kernellib.audit.ptx.slicing import address_slice
 from kernellib.audit.records import Launch
 
@@ -15,7 +16,7 @@ from kernellib.audit.records import Launch
 def execute(launch: Launch, options: Options, deadline: float) -> Execution:
     """Must run inside an `expression_pool`. Raises `TimeoutError` after the deadline."""
     module = parse(launch.ptx)
-    kernel = module.entry(launch.entry or launch.kernel)
+    kernel = inline_calls(module, module.entry(launch.entry or launch.kernel))
     flow = control_flow(kernel)
     slice_ = address_slice(flow, options.followed_stores)
     state = State(module, LaunchConstants(launch, module, kernel), slice_, options, deadline)

@@ -17,6 +17,7 @@ from kernellib.audit.records import TensorArgument
 
 # An index picked by comparing floats doubles in size at each step of a reduction, and only its bounds are of use.
 _MAX_INVENTED_ATOMS = 24
+_LOCAL_MEMORY_STRIDE = 1 << 40
 Target = tuple[Expr, TensorArgument, Expr]
 
 
@@ -41,6 +42,10 @@ def _shape(instruction: Instruction, n_operands: int, address_at: int) -> tuple[
     if not isinstance(address, Address) or not instruction.types or instruction.types[-1].bits % 8:
         raise PtxError(f"{instruction.mnemonic} needs a type and an address", instruction.ptx_line)
     return address, instruction.types[-1].bits // 8
+
+
+def _on_chip(state: State, space: str, address: Expr) -> Expr:
+    return address if space == "shared" else address + (state.constants.thread + 1) * _LOCAL_MEMORY_STRIDE
 
 
 def _record(
@@ -79,8 +84,8 @@ def _record(
         elif target is None:
             reason = "the address derives from no tensor argument"
             state.obstruct(instruction, reason, may_write=operation != "load", condition=all_of([condition, mask.expr]))
-        elif target == "shared" and operation != "load":
-            state.shared_memory.write(offset, nbytes.high, TRUE, None)
+        elif target in ("shared", "local") and operation != "load":
+            state.shared_memory.write(_on_chip(state, target, offset), nbytes.high, TRUE, None)
     return reached
 
 
@@ -114,12 +119,13 @@ def load(state: State, instruction: Instruction) -> None:
         value = None
         if space == "global":
             value = _loaded(state, instruction, address, reached, i * nbytes, nbytes, predicate.expr)
-        elif space == "shared" and "shared::cluster" not in instruction.modifiers:
-            value = state.shared_memory.read(address.expr + i * nbytes, nbytes, all_of([state.path, predicate.expr]))
+        elif space in ("shared", "local") and "shared::cluster" not in instruction.modifiers:
+            place = _on_chip(state, space, address.expr + i * nbytes)
+            value = state.shared_memory.read(place, nbytes, all_of([state.path, predicate.expr]))
             value = value and bounded(state, value, (instruction, i))
         elif space == "param":
             expr = state.constants.parameter(address.expr + i * nbytes, Word(word.bits, signed=True))
-            value = expr and Value(expr)
+            value = None if expr is None else Value(expr)
         value = value or Value(state.lost((instruction, i)))
         if destination.bits > word.bits:
             extend = words.wrap if word.signed else words.cast
@@ -136,11 +142,11 @@ def store(state: State, instruction: Instruction) -> None:
         _record(state, instruction, "store", address, constant(nbytes * len(sources)), predicate, stored)
     elif "shared::cluster" in instruction.modifiers:
         clobber_shared(state)
-    elif space == "shared":
+    elif space in ("shared", "local"):
         guard = all_of([state.path, predicate.expr])
         for i, source in enumerate(sources):
             value = state.value(source, instruction, 8 * nbytes)
-            state.shared_memory.write(address.expr + i * nbytes, nbytes, guard, value)
+            state.shared_memory.write(_on_chip(state, space, address.expr + i * nbytes), nbytes, guard, value)
 
 
 def _stored(

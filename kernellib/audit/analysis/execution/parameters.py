@@ -74,7 +74,10 @@ class LaunchConstants:
         self.names: dict[str, Expr] = {}
         for i, variable in enumerate(module.variables.values()):
             self.names[variable.name] = constant((i + 1) * _SLOT_BYTES)
-            if variable.space == "global":
+            if variable.space == "global" and variable.name.startswith("__"):
+                # Reserved for the toolchain, whose maths tables are indexed by exponents that only float tests bound.
+                self.names[variable.name] += window("const")
+            elif variable.space == "global":
                 storage = Storage(_MODULE_VARIABLES + (i << 40), variable.nbytes)
                 tensor = TensorArgument(variable.name, storage, storage.address, "bytes", 1, (variable.nbytes,), (1,))
                 self.names[variable.name] = pointer_to(tensor)

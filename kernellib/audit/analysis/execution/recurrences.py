@@ -88,7 +88,8 @@ def lagged(initial: Expr, following: Expr, counter: Atom) -> Expr:
 
 def _cycle(recurrence: Recurrence, following: Expr, counter: Atom) -> tuple[Expr, int] | None:
     """The form and period of a counter that goes round in equal steps, as a pipeline's stage does."""
-    values, current = [], recurrence.initial
+    values: list[int] = []
+    current = recurrence.initial
     while current.is_constant and len(values) < _MAX_CYCLE:
         current = substitution({recurrence.drift: current - recurrence.initial})(following)
         if current.is_constant and current.constant in values:

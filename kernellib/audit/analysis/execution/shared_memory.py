@@ -41,6 +41,10 @@ class Store:
     value: Value | None
 
 
+# A store, what places its address, and what puts its value in the terms of the load.
+Candidate = tuple[Store, Transform, Transform]
+
+
 @dataclass
 class Frame:
     """The stores so far in one pass through a loop, or outside all loops."""
@@ -144,7 +148,7 @@ class SharedMemory:
     def _read_at(self, depth: int, counter: Atom, index: Expr, address: Expr, request: _Request) -> Value:
         frame = self.frames[depth]
         address = _at(counter, index)(address)
-        candidates = [(store, _at(counter, index), _same) for store in frame.stores]
+        candidates: list[Candidate] = [(store, _at(counter, index), _same) for store in frame.stores]
         n_back = index.constant if index.is_constant else frame.period
         for back in range(1, n_back + 1 if frame.whole_pass else 0):
             place, shift = _at(counter, index - back), _at(counter, counter.expr - back)
@@ -159,12 +163,9 @@ class SharedMemory:
         return _stacked(layers)
 
     def _match(
-        self, candidates: list[tuple[Store, Transform, Transform]], address: Expr, request: _Request
+        self, candidates: list[Candidate], address: Expr, request: _Request
     ) -> tuple[list[tuple[Expr, Value]], frozenset[int]]:
-        """The stores that threads may read, latest first, and the threads for which none is certain.
-
-        Each candidate comes with what places its address, and what puts its value in the terms of the load.
-        """
+        """The stores that threads may read, latest first, and the threads for which none is certain."""
         if not address.is_per_thread:
             raise _UnresolvedError
         addresses, pending = address.thread_values(self._n_threads), set(request.threads)

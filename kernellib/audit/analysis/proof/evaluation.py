@@ -94,7 +94,7 @@ class Evaluator:
         if atom.op in VARIABLES or any(self._values[a] is None for arg in atom.args for a, _ in arg.terms):
             return None
         working = dtype_for(atom, *atom.args)
-        args = [self._sum(argument).astype(working, copy=False) for argument in atom.args]
+        args: list[np.ndarray] = [self._sum(argument).astype(working, copy=False) for argument in atom.args]
         values = np.asarray(_OPERATIONS[atom.op](atom, *args))
         return values.astype(self._storage(atom), copy=False)
 

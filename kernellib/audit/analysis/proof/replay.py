@@ -3,13 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernellib.audit.analysis.proof.cases import refute
 from kernellib.audit.analysis.symbolic.contents import Span
-from kernellib.audit.analysis.symbolic.expression import TRUE, Atom, Expr, constant
-from kernellib.audit.analysis.symbolic.logic import negate
+from kernellib.audit.analysis.symbolic.expression import Atom, Expr, constant
 from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, intended, machine, rebuild
-
-_PROOF_BUDGET = 16
 
 
 @dataclass(frozen=True)
@@ -35,10 +31,9 @@ class Replay:
             if atom.op == "load":
                 self._real(atom.expr)
 
-    def confirms(self, claim: Expr) -> bool:
-        """Whether the claim holds here whatever the values that are only bounded turn out to be."""
-        residue = self._real(claim)
-        return residue is TRUE or refute(negate(residue), _PROOF_BUDGET)
+    def residue(self, claim: Expr) -> Expr:
+        """What is left of the claim here: TRUE, FALSE, or a condition on the values that are only bounded."""
+        return self._real(claim)
 
     def is_certain(self, expr: Expr) -> bool:
         """Whether the value is the same whatever the values that are only bounded turn out to be."""

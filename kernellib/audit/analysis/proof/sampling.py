@@ -12,11 +12,13 @@ from kernellib.audit.analysis.proof.evaluation import VARIABLES, Evaluator, dist
 from kernellib.audit.analysis.proof.replay import Point, invented, plainest
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr, atoms_in
 
+Columns = dict[Atom, np.ndarray]
 _CANDIDATES = 6
 _PROBES = 64
 # Points times threads: in one array, and in one enumeration, which then takes about a second.
 _CELLS_PER_CHUNK = 1 << 17
 _MAX_CELLS = 1 << 24
+_FEW_CELLS = 1 << 21
 _CASES_PER_CHUNK = 48
 _NONLINEAR = ("lookup", "mul", "div", "mod", "pow2", "and", "or", "xor", "cast", "pack")
 
@@ -42,7 +44,7 @@ def sample(claim: Expr, n_points: int, pinned: Mapping[Atom, int] | None = None)
     score = holds.astype(int)
     if (doubtful := invented(variables)) and holds.any():
         for pick in (plainest, lambda atom: atom.low, lambda atom: atom.high):
-            others = {atom: np.array([pick(atom)], dtype_for(atom)) for atom in doubtful}
+            others: Columns = {atom: np.array([pick(atom)], dtype_for(atom)) for atom in doubtful}
             score += holds & _holds(claim, columns | others, threads, n_points)
     best = score.max(axis=1)
     rows = np.flatnonzero(best == max(best.max(), 1))[: _CANDIDATES if best.max() > 3 or not doubtful else 1]
@@ -65,7 +67,7 @@ def earliest(claim: Expr, point: Point) -> Point:
         while True:
             distance = values[atom] - near
             probes = list(dict.fromkeys(near + distance * i // _PROBES for i in range(_PROBES + 1)))
-            columns = {other: np.array([value], dtype_for(other)) for other, value in values.items()}
+            columns: Columns = {other: np.array([value], dtype_for(other)) for other, value in values.items()}
             holds = _holds(claim, columns | {atom: np.array(probes, dtype_for(atom))}, threads, len(probes))
             first = int(holds.any(axis=1).argmax())
             if not holds[first].any():
@@ -80,7 +82,8 @@ def earliest(claim: Expr, point: Point) -> Point:
 def enumerations(claim: Expr) -> Iterator[list[Atom]]:
     """Ever larger sets of variables that are few enough to try every value of, and that elimination handles badly."""
     atoms = atoms_in([claim], lambda atom: atom.op not in VARIABLES)
-    room, chosen = _MAX_CELLS // len(distinct_threads([claim])), []
+    room = _MAX_CELLS // len(distinct_threads([claim]))
+    chosen: list[Atom] = []
     for roots in (
         [atom.expr for atom in atoms if atom.op == "lookup"],
         [atom.expr for atom in atoms if atom.op in _NONLINEAR],
@@ -93,6 +96,13 @@ def enumerations(claim: Expr) -> Iterator[list[Atom]]:
                 room //= _n_values(atom)
         if len(chosen) > before:
             yield list(chosen)
+
+
+def few_variables(claim: Expr) -> list[Atom] | None:
+    """All the claim's variables, if trying every value is quicker than reasoning."""
+    variables = variables_in([claim])
+    n_cells = math.prod(map(_n_values, variables)) * len(distinct_threads([claim]))
+    return variables if variables and n_cells <= _FEW_CELLS else None
 
 
 def _n_values(atom: Atom) -> int:
@@ -108,7 +118,7 @@ def enumerate_values(claim: Expr, variables: list[Atom], deadline: float) -> dic
             raise TimeoutError
         positions = np.arange(start, min(start + chunk, total))
         digits = np.unravel_index(positions, [_n_values(atom) for atom in variables])
-        columns = {
+        columns: Columns = {
             atom: digit.astype(dtype_for(atom)) + atom.low for atom, digit in zip(variables, digits, strict=True)
         }
         alive = survivors(claim, Evaluator(columns, threads), _CASES_PER_CHUNK, deadline)

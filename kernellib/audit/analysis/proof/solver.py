@@ -9,11 +9,12 @@ from kernellib.audit.analysis.proof.cases import refute, simplify
 from kernellib.audit.analysis.proof.evaluation import variables_in
 from kernellib.audit.analysis.proof.replay import Point, Replay, invented, plainest
 from kernellib.audit.analysis.symbolic.expression import FALSE, Atom, Expr, atoms_in
-from kernellib.audit.analysis.symbolic.logic import all_of, at_least, is_zero
+from kernellib.audit.analysis.symbolic.logic import all_of, at_least, is_zero, negate
 
 _QUICK_CASES = 6
 _THOROUGH_CASES = 150
 _SAMPLE_POINTS = 96
+_ESCAPE_POINTS = 12
 # One hard question must leave time for the others.
 _SMT_SECONDS = 4.0
 _HUNT_SECONDS = 0.5
@@ -34,6 +35,12 @@ REFUTED = Answer(refuted=True)
 def is_unbounded(atom: Atom) -> bool:
     """Next to nothing holds for every value of a whole word, so a witness that must is not worth a search."""
     return atom.high - atom.low >= (1 << 32) - 1
+
+
+def _confirms(replay: Replay, claim: Expr) -> bool:
+    """Whether the claim holds at this point whatever the values that are only bounded turn out to be."""
+    escape = negate(replay.residue(claim))
+    return escape is FALSE or (not sampling.sample(escape, _ESCAPE_POINTS) and refute(escape, _QUICK_CASES))
 
 
 class Solver:
@@ -79,9 +86,10 @@ class Solver:
         full = simplify(self._with_facts(claim))
         if answer.doubts:
             return self._without_doubts(claim, full, answer)
-        if refute(full, _THOROUGH_CASES, self._deadline):
+        everything = sampling.few_variables(full)
+        if everything is None and refute(full, _THOROUGH_CASES, self._deadline):
             return REFUTED
-        for variables in sampling.enumerations(full):
+        for variables in [everything] if everything else sampling.enumerations(full):
             pinned = sampling.enumerate_values(full, variables, self._deadline)
             if pinned is None:
                 return REFUTED
@@ -119,10 +127,10 @@ class Solver:
         doubts: tuple[Atom, ...] = ()
         for point in points:
             replay = Replay(point)
-            if replay.confirms(claim):
+            if _confirms(replay, claim):
                 point = Point(point.thread, {atom: replay.machine(atom.expr) for atom in variables_in([claim])})
                 earlier = Replay(sampling.earliest(claim, point))
-                return Answer(witness=earlier if earlier.confirms(claim) else replay)
+                return Answer(witness=earlier if _confirms(earlier, claim) else replay)
             if replay.machine(claim):
                 doubts = tuple(invented(variables_in([claim])))
                 if any(map(is_unbounded, doubts)):

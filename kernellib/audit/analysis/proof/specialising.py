@@ -1,7 +1,7 @@
 """Tighten what all threads compute alike, by trying every program and pass once.
 
-A tile swizzle divides by a group size that is itself computed, which no linear reasoning sees through. But it takes few
-enough values to try, and the result serves every one of the many accesses that share it.
+A tile swizzle divides by a group size that is itself computed, and a sequence's length is the difference of two table
+entries. Linear reasoning sees through neither, but both take few enough values to try, and many accesses share them.
 """
 
 import math
@@ -29,7 +29,8 @@ def specialised(given: Expr, exprs: tuple[Expr, ...]) -> tuple[Expr, ...]:
 
 
 def _is_hard(atom: Atom) -> bool:
-    return atom.op in ("div", "mod") and not atom.args[1].is_constant and not atom.uses & THREAD
+    by_variable = atom.op in ("div", "mod") and not atom.args[1].is_constant
+    return (by_variable or atom.op == "lookup") and not atom.uses & THREAD
 
 
 def _tightening(symbols: tuple[Atom, ...], given: Expr) -> Rewrite:
