@@ -224,7 +224,9 @@ def _positions(value: Operand, dim: int | None) -> Bounds:
 
 
 def _sort(value: Operand, dim: int = -1, *_: Any, **__: Any) -> tuple[Result, Result]:
-    return _selected(value), replace(_positions(value, dim), distinct=len(value.shape) == 1)
+    drawn = value.bounds is not None and value.bounds.attained and not value.bounds.constant
+    positions = Bounds(0, max(value.length(dim) - 1, 0), attained=value.arbitrary or drawn)
+    return _selected(value), replace(positions, distinct=len(value.shape) == 1)
 
 
 def _extreme(value: Operand, dim: Any = None, keepdim: bool = False) -> tuple[Result, Result]:

@@ -87,7 +87,18 @@ def facts_of(tensor: torch.Tensor) -> Facts:
     if shadow.holes is not None and _holes_under(tensor, shadow.holes).any():
         return Facts(bounds=BOOLEAN if tensor.dtype == torch.bool else None)
     bounds = _bounds_of_view(tensor, shadow)
-    return Facts(_sample_of(tensor, shadow), shadow.exact, bounds, shadow.draws)
+    sample = _sample_of(tensor, shadow)
+    if (
+        sample is None
+        and bounds
+        and bounds.distinct
+        and tensor.dim() == 1
+        and len(tensor) <= MOST_INTEGERS < len(whole(tensor))
+    ):
+        # A permutation that is too large for a sample may be the descending one, of which any slice is known.
+        places = int(tensor.storage_offset()) + torch.arange(len(tensor)) * tensor.stride(0)
+        sample = (bounds.high - places * bounds.step).to(tensor.dtype) if bounds.attained else None
+    return Facts(sample, shadow.exact, bounds, shadow.draws)
 
 
 def overwrite(tensor: torch.Tensor, facts: Facts) -> None:

@@ -65,7 +65,7 @@ def install() -> None:
     torch.serialization.register_package(0, lambda storage: None, _load_storage)
 
 
-def _load_storage(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _load_storage(storage: Any, location: str) -> torch.UntypedStorage | None:
     """For `torch.load`."""
     if not location.startswith("cuda"):
         return None

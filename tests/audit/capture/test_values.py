@@ -90,6 +90,7 @@ RANGED = {
     "randperm": (lambda d: torch.randperm(7, device=d)[:3].int(), True),
     "topk": (lambda d: torch.randn(3, 8, device=d).softmax(-1).topk(2).indices, True),
     "argsort": (lambda d: torch.rand(2, 5, device=d).argsort(), True),
+    "argsort of integers": (lambda d: draw(d).argsort(), True),
     "argmax": (lambda d: torch.rand(2, 5, device=d).argmax(1), True),
     "sorted": (lambda d: draw(d).sort().values, False),
     "twice itself": (lambda d: (x := draw(d)) - x, False),
@@ -133,6 +134,7 @@ LARGE = {
     "randint": (lambda: torch.randint(7, (HUGE,)).cuda().int() + 1, ValueRange(1, 7, 4)),
     "arange": (lambda: torch.arange(HUGE, device="cuda")[2:] * 3, ValueRange(6, 3 * HUGE - 3, 8, 3, False, True)),
     "reversed": (lambda: torch.arange(HUGE, device="cuda").flip(0), ValueRange(0, HUGE - 1, 8, attained=False)),
+    "argsort": (lambda: torch.randint(64, (HUGE,), device="cuda").argsort(), ValueRange(0, HUGE - 1, 8)),
     "topk": (lambda: torch.randn(HUGE, 64, device="cuda").topk(8).indices.int(), ValueRange(0, 63, 4)),
 }
 
@@ -187,6 +189,7 @@ def test_a_range_that_is_only_a_bound_still_finds_a_fault_in_its_sample(run_case
 
 def test_the_sample_of_a_choice_reaches_the_top_of_its_range(run_case):
     run_case(lambda: gathered(torch.randperm(1000, device="cuda")[:2].sort().values, 999), "fault")
+    run_case(lambda: gathered(torch.randperm(10**7, device="cuda")[:2].sort().values, 10**7 - 1), "fault")
     run_case(lambda: gathered(torch.randn(1000, device="cuda").topk(2).indices.sort().values, 999), "fault")
 
 
