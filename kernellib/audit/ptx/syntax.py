@@ -9,7 +9,7 @@ from functools import cached_property
 
 from kernellib.audit.records import SourceLine
 
-_TYPE = re.compile(r"([bsu]|f|bf|tf)(\d+)(?:x(\d))?|pred|u?e\dm\d(?:x\d)?")
+_TYPE = re.compile(r"([bsu]|f|bf|tf)(8|16|32|64|128)(?:x([24]))?|pred|u?e\dm\d(?:x\d)?")
 _SPACES = ("global", "shared", "local", "const", "param")
 # Their first operand is a register that they read.
 _WITHOUT_RESULT = frozenset({"bar", "barrier", "bra", "brx", "nanosleep", "pmevent", "stackrestore"})

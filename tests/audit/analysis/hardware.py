@@ -1,4 +1,4 @@
-"""Random kernels in three languages: the bytes that they touch on a GPU, and the bytes that the analysis says they do."""
+"""Random kernels in three languages: the bytes that they touch on a GPU, and those that the analysis predicts."""
 
 import ctypes
 import functools

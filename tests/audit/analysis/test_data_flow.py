@@ -148,3 +148,16 @@ def test_stored_integers_are_bounded_for_later_launches():
     assert written[scores.address] is None
     values = written[index.address]
     assert (values.low, values.high, values.attained) == (-1, 2996, False)
+
+
+@triton.jit
+def permuted(x, index, order):
+    lane = tl.arange(0, 256)
+    tl.store(x + tl.gather(tl.load(index + lane), tl.load(order + lane), 0), 1.0)
+
+
+@pytest.mark.parametrize("num_warps", [1, 4])
+def test_a_gather_between_threads_is_bounded_by_its_source(num_warps):
+    arguments = ranged(256, 0, 999), ranged(256, 0, 255)
+    assert_clean(launch(permuted, 1, tensor(1000), *arguments, num_warps=num_warps))
+    assert analyse(launch(permuted, 1, tensor(999), *arguments, num_warps=num_warps)).verdict != "clean"

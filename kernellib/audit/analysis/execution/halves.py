@@ -13,6 +13,8 @@ _PROOF_BUDGET = 24
 
 def join(low: Expr, high: Expr) -> Expr:
     """The low half is kept exact, so it is already the whole value if the high half came from the same place."""
+    if any(atom.op == "pointer" for atom, _ in low.terms):
+        return low
     mismatch = differs(high, divide(low, 1 << 32))
     if all(refute(reading(mismatch), _PROOF_BUDGET) for reading in (machine, intended)):
         return low

@@ -1,6 +1,6 @@
 """The integer and predicate instructions of PTX, as functions of expressions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kernellib.audit.analysis.symbolic import arithmetic, logic, words
 from kernellib.audit.analysis.symbolic.arithmetic import divide, maximum, minimum, modulo, multiply
@@ -10,6 +10,7 @@ from kernellib.audit.analysis.symbolic.expression import (
     SCRAMBLED,
     WRAP,
     ZERO,
+    Atom,
     Expr,
     constant,
     per_thread,
@@ -57,13 +58,24 @@ def _zero_extended(register: Expr, field_: Expr, bits: int) -> Expr:
     return modulo(_excused(field_), 1 << bits)
 
 
+def _quotients(expr: Expr) -> Iterator[tuple[Atom, int, Expr, int]]:
+    """Each term that is a quotient, its coefficient, and each way of reading it as `dividend / divisor`."""
+    terms = [(atom, c) for atom, c in reversed(expr.terms) if atom.op == "div" and atom.args[1].is_constant]
+    for atom, coefficient in terms:
+        yield atom, coefficient, atom.args[0], atom.args[1].constant
+        # (x / a) / b has been simplified to x / (a * b).
+        for other, _ in terms:
+            divisor, inexact = divmod(atom.args[1].constant, other.args[1].constant)
+            if divisor > 1 and not inexact and divide(other.expr, divisor) is atom.expr:
+                yield atom, coefficient, other.expr, divisor
+
+
 def _with_remainders(expr: Expr, word: Word) -> Expr:
     """Compilers write `x % d` as `x - d * (x / d)`, whose bounds say nothing until it is a remainder again."""
-    for atom, coefficient in reversed(expr.terms):
-        if atom.op != "div" or not atom.args[1].is_constant or coefficient % atom.args[1].constant:
+    for atom, coefficient, dividend, divisor in _quotients(expr):
+        if coefficient % divisor:
             continue
-        dividend, divisor = atom.args
-        scale = coefficient // divisor.constant
+        scale = coefficient // divisor
         rest = expr - atom.expr * coefficient
         congruent = dividend
         for inner, c in dividend.terms:

@@ -5,10 +5,11 @@ from collections.abc import Hashable
 from kernellib.audit.analysis.execution import warps
 from kernellib.audit.analysis.execution.global_memory import element_word, targets
 from kernellib.audit.analysis.execution.paths import choose
-from kernellib.audit.analysis.execution.results import UNBOUNDED, MemoryAccess, Read, Value
+from kernellib.audit.analysis.execution.results import MemoryAccess, Read, Value
+from kernellib.audit.analysis.execution.shared_memory import ANYTHING
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import words
-from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, WRAP, ZERO, Expr, atoms_in, constant
+from kernellib.audit.analysis.symbolic.expression import INVENTED, TRUE, WRAP, ZERO, Expr, atoms_in, constant
 from kernellib.audit.analysis.symbolic.logic import all_of, is_condition, negate, nonnegative
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.findings import Operation
@@ -32,7 +33,8 @@ def bounded(state: State, value: Value, origin: Hashable) -> Value:
     if expr.is_per_thread or words.packed(expr) or len(atoms_in([expr])) <= limit:
         return value
     state.result.coarsened |= not expr.uses & INVENTED
-    return Value(state.lost(origin) if expr.uses & WRAP else state.invent(origin, expr.low, expr.high))
+    pointer, offset = expr.split(lambda atom, _: atom.op == "pointer")
+    return Value(pointer + (state.lost(origin) if expr.uses & WRAP else state.invent(origin, offset.low, offset.high)))
 
 
 def _shape(instruction: Instruction, n_operands: int, address_at: int) -> tuple[Address, int]:
@@ -122,7 +124,10 @@ def load(state: State, instruction: Instruction) -> None:
         elif space in ("shared", "local") and "shared::cluster" not in instruction.modifiers:
             place = _on_chip(state, space, address.expr + i * nbytes)
             value = state.shared_memory.read(place, nbytes, all_of([state.path, predicate.expr]))
-            value = value and bounded(state, value, (instruction, i))
+            if value is not None:
+                value = bounded(state, value, (instruction, i))
+            elif bounds := state.shared_memory.bounds(place, nbytes):
+                value = Value(state.invent((instruction, i), *bounds))
         elif space == "param":
             expr = state.constants.parameter(address.expr + i * nbytes, Word(word.bits, signed=True))
             value = None if expr is None else Value(expr)
@@ -260,5 +265,4 @@ def matrix(state: State, instruction: Instruction) -> bool:
 
 
 def clobber_shared(state: State) -> None:
-    if state.path is not FALSE:
-        state.shared_memory.write(ZERO, UNBOUNDED, TRUE, None)
+    state.shared_memory.frames[-1].stores.append(ANYTHING)

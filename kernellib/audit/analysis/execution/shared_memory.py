@@ -7,15 +7,17 @@ be matched with the store and the thread that wrote its bytes. Barriers are take
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
-from kernellib.audit.analysis.execution.results import Value
+from kernellib.audit.analysis.execution.results import UNBOUNDED, Value
 from kernellib.audit.analysis.symbolic import words
 from kernellib.audit.analysis.symbolic.arithmetic import modulo
 from kernellib.audit.analysis.symbolic.expression import (
     THREAD,
     TRUE,
+    WRAP,
+    ZERO,
     Atom,
     Expr,
     constant,
@@ -39,8 +41,11 @@ class Store:
     nbytes: int
     guard: Expr
     value: Value | None
+    # False once the loop that made it has ended: it then stands for all its passes, and only bounds what is there.
+    current: bool = True
 
 
+ANYTHING = Store(ZERO, UNBOUNDED, TRUE, None)
 # A store, what places its address, and what puts its value in the terms of the load.
 Candidate = tuple[Store, Transform, Transform]
 
@@ -93,10 +98,35 @@ class SharedMemory:
         self.frames[-1].stores.append(Store(address, nbytes, guard, value))
 
     def leave_loop(self, frame: Frame) -> None:
-        """After a loop, what it stored is not followed."""
-        for store in frame.stores:
-            extent = store.address.high - store.address.low + store.nbytes
-            self.frames[-1].stores.append(Store(constant(store.address.low), extent, TRUE, None))
+        self.frames[-1].stores += [replace(store, current=False) for store in frame.stores]
+
+    def bounds(self, address: Expr, nbytes: int) -> tuple[int, int] | None:
+        """Bounds on whatever a load may find where `read` cannot say. It is taken to read bytes that were written."""
+        values: list[Expr] = []
+        written: set[int] = set()
+        for store in self._latest_first():
+            if not _overlap(store.address, store.nbytes, address, nbytes):
+                continue
+            if store.value is None or store.nbytes != nbytes or store.value.expr.uses & WRAP:
+                return None
+            values.append(store.value.expr)
+            if store.current and store.address.is_per_thread and store.guard.is_per_thread:
+                targets = store.address.thread_values(self._n_threads)
+                written.update(targets[thread] for thread in self._threads(store.guard))
+                if (
+                    sum(address.low <= target <= address.high for target in written) * nbytes
+                    > address.high - address.low
+                ):
+                    break
+        return (min(value.low for value in values), max(value.high for value in values)) if values else None
+
+    def _latest_first(self) -> Iterator[Store]:
+        for frame in reversed(self.frames):
+            yield from reversed(frame.stores)
+            frame.looked_back = True
+            if frame.counter is not None and frame.whole_pass is None:
+                yield ANYTHING
+            yield from (replace(store, current=False) for store in frame.whole_pass or ())
 
     def read(self, address: Expr, nbytes: int, guard: Expr) -> Value | None:
         given = frozenset(part for part in conjuncts(guard) if not part.uses & THREAD)
@@ -178,7 +208,7 @@ class SharedMemory:
             target = place(store.address)
             if not _overlap(target, store.nbytes, address, request.nbytes):
                 continue
-            if store.value is None or not target.is_per_thread:
+            if store.value is None or not store.current or not target.is_per_thread:
                 raise _UnresolvedError
             guard = shift(store.guard)
             targets = target.thread_values(self._n_threads)

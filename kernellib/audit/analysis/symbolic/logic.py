@@ -179,6 +179,11 @@ def inequality(literal: Expr) -> Expr | None:
 
 def _bounds_given(condition: Expr, expr: Expr) -> tuple[int, int]:
     low, high = expr.low, expr.high
+    atom = expr.atom
+    if atom is not None and atom.op in ("min", "max") and atom.args[1].is_constant:
+        # A clamp on one side, inside a selection that clamps the other.
+        pick = min if atom.op == "min" else max
+        low, high = (pick(end, atom.args[1].constant) for end in _bounds_given(condition, atom.args[0]))
     if not expr.is_constant:
         for literal in conjuncts(condition):
             if (slack := inequality(literal)) is not None:
