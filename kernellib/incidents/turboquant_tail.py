@@ -8,13 +8,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernellib import audit
+from kernellib.audit import LaneTrace, analysis
+from kernellib.audit.records import Launch
 from kernellib.ops._launch.triton_launch import bind
-from kernellib.ops.turboquant import TurboQuant
+from kernellib.ops.turboquant import TurboQuant, _decode_plan
 
 VARIANTS = ("mask only", "page index clamped", "token offset clamped", "no mask")
 HEAD_SIZE = 128
 BLOCK_SIZE = 16
 TILE = 64
+# Up to here each split of the tuned kernel has its least size, which says where the last tile is.
+MAX_TRACED_LENGTH = 32 * _decode_plan.MIN_SPLIT
 
 
 @triton.jit
@@ -29,6 +34,7 @@ def tail_kernel(
     TILE: tl.constexpr,
     VARIANT: tl.constexpr,
 ) -> None:
+    SLOT: tl.constexpr = D + D // 2 + 4
     dims = tl.arange(0, D)
     query = tl.load(query_ptr + dims).to(tl.float32)
     length = tl.load(length_ptr)
@@ -44,7 +50,8 @@ def tail_kernel(
             page = tl.load(table_ptr + tl.where(live, tokens, length - 1) // BLOCK_SIZE, live, other=0)
         else:
             page = tl.load(table_ptr + tokens // BLOCK_SIZE)
-        slot_ptr = cache_ptr + (page.to(tl.int64) * BLOCK_SIZE + tokens % BLOCK_SIZE)[:, None] * (D + D // 2 + 4)
+        # Multiplied out: Triton 3.6 takes `page * 16 + tokens % 16` for a multiple of 16, and misaligns its loads.
+        slot_ptr = cache_ptr + (page.to(tl.int64) * BLOCK_SIZE * SLOT + tokens % BLOCK_SIZE * SLOT)[:, None]
 
         keys = tl.load(slot_ptr + dims[None, :], live[:, None], other=0).to(tl.float8e4nv, bitcast=True)
         codes = tl.load(slot_ptr + D + dims[None, :] // 2, live[:, None], other=0) >> 4 * (dims[None, :] % 2) & 15
@@ -87,3 +94,27 @@ def every_variant(length: int) -> None:
     """A case for the auditor: the four variants in order, and then the tuned kernel."""
     for variant in (*VARIANTS, "kernellib"):
         decode(length, variant)
+
+
+def last_tiles(lengths: range) -> dict[int, dict[str, LaneTrace]]:
+    """For each length and variant, the lanes of the block-table load on the last tile."""
+    if not lengths or lengths[0] < 1 or lengths[-1] > MAX_TRACED_LENGTH:
+        raise ValueError(f"the lengths are {lengths}; expected some from 1 to {MAX_TRACED_LENGTH:,}")
+    launches = [each for each in audit.launches(every_variant, length=lengths) if "table_ptr" in each.parameter_names]
+    traces = {}
+    for number, length in enumerate(lengths):
+        *small, tuned = launches[number * (len(VARIANTS) + 1) :][: len(VARIANTS) + 1]
+        traces[length] = {
+            variant: audit.trace(launch, "table_ptr", iterations=[-1])
+            for variant, launch in zip(VARIANTS, small, strict=True)
+        }
+        traces[length]["kernellib"] = _tuned_last_tile(tuned, length)
+    return traces
+
+
+def _tuned_last_tile(launch: Launch, length: int) -> LaneTrace:
+    """The tuned kernel loads a split's first pages before its loop, and each later tile's one pass ahead."""
+    split, position = divmod(length - 1, _decode_plan.MIN_SPLIT)
+    before_loop, in_loop = (access for access in analysis.accesses(launch) if access.tensor == "table_ptr")
+    tile = position // _decode_plan.TILE
+    return analysis.trace(launch, in_loop if tile else before_loop, (split, 0, 0), [tile - 1] if tile else [])

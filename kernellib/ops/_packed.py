@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 PERMUTE = tl.constexpr("prmt.b32 $0, $1, $2, $3;")
+CHOOSE_BITS = tl.constexpr("lop3.b32 $0, $1, $2, $3, 0xCA;")
 FMA_HALVES = tl.constexpr("fma.rn.f16x2 $0, $1, $2, $3;")
 COPY = tl.constexpr("mov.b32 $0, $1;")
 WIDEN_E4M3 = tl.constexpr("{.reg .b16 pair; cvt.u16.u32 pair, $1; cvt.rn.f16x2.e4m3x2 $0, pair;}")
@@ -31,15 +32,19 @@ def permute(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
 
     If the nibble's top bit is set, the byte's own top bit is copied to all eight.
     """
-    operands = [tl.cast(low, tl.uint32), tl.cast(high, tl.uint32), tl.cast(selector, tl.uint32)]
-    return tl.inline_asm_elementwise(PERMUTE, "=r,r,r,r", operands, tl.uint32, is_pure=True, pack=1)
+    return _ternary(PERMUTE, low, high, selector)
+
+
+@triton.jit
+def choose_bits(mask: tl.tensor, where_set: tl.tensor, where_clear: tl.tensor) -> tl.tensor:
+    """One instruction, where the compiler would spend two on a pair of constants."""
+    return _ternary(CHOOSE_BITS, mask, where_set, where_clear)
 
 
 @triton.jit
 def fma_halves(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """a * b + c, on the two fp16 numbers in each word."""
-    operands = [tl.cast(a, tl.uint32), tl.cast(b, tl.uint32), tl.cast(c, tl.uint32)]
-    return tl.inline_asm_elementwise(FMA_HALVES, "=r,r,r,r", operands, tl.uint32, is_pure=True, pack=1)
+    return _ternary(FMA_HALVES, a, b, c)
 
 
 @triton.jit
@@ -68,3 +73,9 @@ def low_half(words: tl.tensor) -> tl.tensor:
 def halves(words: tl.tensor) -> tl.tensor:
     """Each word as its two fp16 numbers, along a new last axis."""
     return tl.join(low_half(words), low_half(words >> 16))
+
+
+@triton.jit
+def _ternary(INSTRUCTION: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    operands = [tl.cast(a, tl.uint32), tl.cast(b, tl.uint32), tl.cast(c, tl.uint32)]
+    return tl.inline_asm_elementwise(INSTRUCTION, "=r,r,r,r", operands, tl.uint32, is_pure=True, pack=1)

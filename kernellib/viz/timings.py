@@ -1,7 +1,7 @@
 """Figures of a benchmark's rows, as `kernellib bench --json` stores them."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -27,21 +27,30 @@ def draw_speed(rows: Sequence[Row], device: str) -> Figure:
         title += f": {mean:.2f}x the faster peer, from {min(compared):.2f}x to {max(compared):.2f}x"
     figure = new_figure(title, 1.3 + 0.27 * len(rows))
     axes = _one_line_each(figure, rows)
-    peers = dict.fromkeys(name for row in rows for name in row["peers_us"])
-    for name, (colour, marker) in zip(peers, PEER_MARKS, strict=False):
-        shares = {n: row["floor_us"] / row["peers_us"][name] for n, row in enumerate(rows) if name in row["peers_us"]}
-        axes.plot(list(shares.values()), list(shares), marker, color=colour, label=name)
-    ours = [row["floor_us"] / row["kernellib_us"] for row in rows]
-    axes.plot(ours, range(len(rows)), "o", color=BLUE, label="kernellib")
-    for line, row in enumerate(rows):
-        ratio = f"{speed_up(row):5.2f}x" if row["peers_us"] else ""
-        text = f"{row['kernellib_us']:7.1f} µs {ratio}"
-        axes.text(1.01, line, text, va="center", family="monospace", size=9, transform=axes.get_yaxis_transform())
+    ratios = {n: speed_up(row) for n, row in enumerate(rows) if row["peers_us"]}
+    _mark_kernels(axes, rows, lambda row, time: row["floor_us"] / time, ratios)
     axes.axvline(1, color=INK, linewidth=0.8)
     axes.set(xlabel="the floor (bytes that must move, at the card's copy rate) over the time taken")
-    axes.set_xlim(0, max(1, *ours) * 1.01)
+    axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter("{x:.0%}")
-    figure.legend(loc="outside lower center", ncols=1 + len(peers))
+    figure.legend(loc="outside lower center", ncols=4)
+    return figure
+
+
+@picture
+def draw_times(rows: Sequence[Row], peer: str, device: str) -> Figure:
+    """Times on a logarithmic axis, for peers that lie far apart. The ratios are against `peer`."""
+    ratios = {n: row["peers_us"][peer] / row["kernellib_us"] for n, row in enumerate(rows) if peer in row["peers_us"]}
+    title = f"Times on an {device}"
+    if ratios:
+        title += f": {min(ratios.values()):.1f}x to {max(ratios.values()):.1f}x as fast as {peer}"
+    figure = new_figure(title, 1.3 + 0.27 * len(rows))
+    axes = _one_line_each(figure, rows)
+    axes.plot([row["floor_us"] for row in rows], range(len(rows)), "|", color=INK, markersize=10, label="floor")
+    _mark_kernels(axes, rows, lambda row, time: time, ratios)
+    axes.set(xlabel="microseconds", xscale="log")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    figure.legend(loc="outside lower center", ncols=4)
     return figure
 
 
@@ -67,3 +76,17 @@ def _one_line_each(figure: Figure, rows: Sequence[Row]) -> Axes:
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(axis="y")
     return axes
+
+
+def _mark_kernels(
+    axes: Axes, rows: Sequence[Row], place: Callable[[Row, float], float], ratios: Mapping[int, float]
+) -> None:
+    """A mark for each kernel's time, with ours and its ratio in the margin."""
+    peers = dict.fromkeys(name for row in rows for name in row["peers_us"])
+    for name, (colour, marker) in zip(peers, PEER_MARKS, strict=False):
+        places = {n: place(row, row["peers_us"][name]) for n, row in enumerate(rows) if name in row["peers_us"]}
+        axes.plot(list(places.values()), list(places), marker, color=colour, label=name)
+    axes.plot([place(row, row["kernellib_us"]) for row in rows], range(len(rows)), "o", color=BLUE, label="kernellib")
+    for line, row in enumerate(rows):
+        text = f"{row['kernellib_us']:7.1f} µs" + (f" {ratios[line]:5.2f}x" if line in ratios else "")
+        axes.text(1.01, line, text, va="center", family="monospace", size=9, transform=axes.get_yaxis_transform())

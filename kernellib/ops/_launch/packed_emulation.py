@@ -35,6 +35,7 @@ def _widen_e4m3(words: np.ndarray) -> np.ndarray:
 
 INSTRUCTIONS: dict[str, Callable[..., np.ndarray]] = {
     _packed.COPY.value: np.copy,
+    _packed.CHOOSE_BITS.value: lambda mask, where_set, where_clear: mask & where_set | ~mask & where_clear,
     _packed.PERMUTE.value: _permute,
     _packed.FMA_HALVES.value: _fma_halves,
     _packed.WIDEN_E4M3.value: _widen_e4m3,

@@ -124,11 +124,11 @@ def turboquant_decode_kernel(
         )
         token_at = page.to(tl.int64) * cache_strides[0] + (tokens % BLOCK_SIZE).to(tl.int64) * cache_strides[1]
         token_ptr = cache_ptr + token_at * WIDTH
-        keys = load_keys(token_ptr, keys_at, live, tables, D, KEY_BITS, WIDTH, NORM_CORRECTION)
+        keys, norms = load_keys(token_ptr, keys_at, live, tables, D, KEY_BITS, WIDTH, NORM_CORRECTION)
         values = load_values(token_ptr, values_at, live, D, VALUE_BITS, WIDTH)
 
         in_split = start + tl.arange(0, TILE)[:, None] < end
-        scores = tl.where(in_split, tl.dot(keys, query.T) * to_log2[None, :], float("-inf"))
+        scores = tl.where(in_split, tl.dot(keys, query.T) * norms * to_log2[None, :], float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 0))
         weights, fade = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
         output = tl.dot(values.T, weights.to(tl.float16), output * fade)

@@ -11,15 +11,14 @@ query to match, and the output back, costs nothing for each token.
 import triton
 import triton.language as tl
 
-from kernellib.ops._packed import load_with_gaps, permute
+from kernellib.ops._packed import choose_bits, load_with_gaps, permute
 
 LOW_HALVES = tl.constexpr(0x5410)
 
 
 @triton.jit
-def load_fp16_twice(token_ptr: tl.tensor, field_at: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """An fp16 field, in both halves of a word."""
-    return permute(tl.load((token_ptr + field_at).to(tl.pointer_type(tl.uint16)), live, 0), 0, 0x1010)
+def load_fp16_bits(token_ptr: tl.tensor, field_at: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load((token_ptr + field_at).to(tl.pointer_type(tl.uint16)), live, 0).to(tl.uint32)
 
 
 @triton.jit
@@ -73,9 +72,9 @@ def _load_stretch(
 @triton.jit
 def _spread(group: tl.tensor) -> tl.tensor:
     """Eight 3-bit codes, one to a nibble."""
-    group = group & 0x0000_0FFF | group << 4 & 0x0FFF_0000
-    group = group & 0x003F_003F | group << 2 & 0x3F00_3F00
-    return group & 0x0707_0707 | group << 1 & 0x7070_7070
+    group = choose_bits(0x0000_FFFF, group, group << 4)
+    group = choose_bits(0x00FF_00FF, group, group << 2)
+    return choose_bits(0x0F0F_0F0F, group, group << 1) & 0x7777_7777
 
 
 @triton.jit

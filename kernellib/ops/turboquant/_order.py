@@ -32,6 +32,11 @@ def token_of_row(TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def in_token_order(tile: tl.tensor) -> tl.tensor:
+    return tile.reshape(2, tile.shape[0] // 16, 8, tile.shape[1]).permute(1, 0, 2, 3).reshape(tile.shape)
+
+
+@triton.jit
 def renumber(tile: tl.tensor, BITS: tl.constexpr, IS_KEY: tl.constexpr) -> tl.tensor:
     """Put the rows in token order, and deal the columns out to the threads in runs."""
     TILE: tl.constexpr = tile.shape[0]
@@ -39,8 +44,8 @@ def renumber(tile: tl.tensor, BITS: tl.constexpr, IS_KEY: tl.constexpr) -> tl.te
     LANES: tl.constexpr = _lanes(D, BITS)
     RUN: tl.constexpr = _run(BITS, IS_KEY)
     # If Triton 3.6 sees the joins that built the tile, it picks wider fragments, which clash in shared memory's banks.
-    tile = opaque(tile).reshape(2, TILE // 16, 8, LANES, D // LANES // RUN, RUN)
-    return tile.permute(1, 0, 2, 4, 3, 5).reshape(TILE, D)
+    tile = opaque(tile).reshape(TILE, LANES, D // LANES // RUN, RUN)
+    return in_token_order(tile.permute(0, 2, 1, 3).reshape(TILE, D))
 
 
 @triton.jit

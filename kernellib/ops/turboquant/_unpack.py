@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from kernellib.ops._packed import fma_halves, half_bits, halves, low_half, permute, widen_e4m3
+from kernellib.ops._packed import choose_bits, fma_halves, half_bits, halves, low_half, permute, widen_e4m3
 from kernellib.ops.turboquant import _format
-from kernellib.ops.turboquant._loads import load_fp16_twice, load_words
-from kernellib.ops.turboquant._order import renumber
+from kernellib.ops.turboquant._loads import load_fp16_bits, load_words
+from kernellib.ops.turboquant._order import in_token_order, renumber
 
 CORRECTION_EPSILON = tl.constexpr(_format.CORRECTION_EPSILON)
 BOTH_HALVES = tl.constexpr(0x0001_0001)
@@ -34,22 +34,23 @@ def load_keys(
     BITS: tl.constexpr,
     WIDTH: tl.constexpr,
     NORM_CORRECTION: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
+    """The keys, and a factor for each that its scores still need."""
     words = load_words(token_ptr, field_at, live, D, BITS, WIDTH)
     if BITS == 8:
         keys = halves(tl.join(widen_e4m3(words), widen_e4m3(words >> 16))).reshape(words.shape[0], D)
+        norm = 1.0
     else:
         a, b = _look_up(words, tables, 0, BITS)
         c, d = _look_up(words, tables, 1, BITS)
-        norm = load_fp16_twice(token_ptr, field_at + D * BITS // 8, live)
+        keys = _interleave(a, b, c, d)
+        norm = low_half(load_fp16_bits(token_ptr, field_at + D * BITS // 8, live)).to(tl.float32)
         if NORM_CORRECTION:
             squares = fma_halves(a, a, fma_halves(b, b, fma_halves(c, c, fma_halves(d, d, 0))))
             total = tl.sum(low_half(squares).to(tl.float32) + low_half(squares >> 16).to(tl.float32), 1)[:, None]
-            norm = half_bits(low_half(norm).to(tl.float32) * tl.rsqrt(total + CORRECTION_EPSILON)) * BOTH_HALVES
-        keys = _interleave(
-            fma_halves(a, norm, 0), fma_halves(b, norm, 0), fma_halves(c, norm, 0), fma_halves(d, norm, 0)
-        )
-    return renumber(keys, BITS, IS_KEY=True)
+            norm *= tl.rsqrt(total + CORRECTION_EPSILON)
+        norm = in_token_order(norm)
+    return renumber(keys, BITS, IS_KEY=True), norm
 
 
 @triton.jit
@@ -57,8 +58,8 @@ def load_values(
     token_ptr: tl.tensor, field_at: tl.tensor, live: tl.tensor, D: tl.constexpr, BITS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     words = load_words(token_ptr, field_at, live, D, BITS, WIDTH)
-    step = load_fp16_twice(token_ptr, field_at + D * BITS // 8, live)
-    minimum = load_fp16_twice(token_ptr, field_at + D * BITS // 8 + 2, live)
+    step = load_fp16_bits(token_ptr, field_at + D * BITS // 8, live) * BOTH_HALVES
+    minimum = load_fp16_bits(token_ptr, field_at + D * BITS // 8 + 2, live) * BOTH_HALVES
     values = _interleave(
         _scale_pair(words, step, minimum, 0),
         _scale_pair(words, step, minimum, 1),
@@ -75,8 +76,8 @@ def _look_up(words: tl.tensor, tables: tl.tuple, HALF: tl.constexpr, BITS: tl.co
     low, high = permute(tables[0][0], tables[0][1], selector), permute(tables[0][2], tables[0][3], selector)
     if BITS == 4:
         is_upper = permute(words << 4, words, 0xD9C8 + 0x2222 * HALF)
-        low = low & ~is_upper | permute(tables[1][0], tables[1][1], selector) & is_upper
-        high = high & ~is_upper | permute(tables[1][2], tables[1][3], selector) & is_upper
+        low = choose_bits(is_upper, permute(tables[1][0], tables[1][1], selector), low)
+        high = choose_bits(is_upper, permute(tables[1][2], tables[1][3], selector), high)
     return permute(low, high, 0x5140), permute(low, high, 0x7362)
 
 
@@ -85,7 +86,7 @@ def _scale_pair(words: tl.tensor, step: tl.tensor, minimum: tl.tensor, NIBBLE: t
     # In fp16, the low nibble of 1024 counts ones, and so does the next nibble of 64.
     MASK: tl.constexpr = 0x000F_000F if NIBBLE == 0 else 0x00F0_00F0
     BIAS: tl.constexpr = 0x6400_6400 if NIBBLE == 0 else 0x5400_5400
-    return fma_halves(fma_halves(words & MASK | BIAS, ONES, BIAS | 0x8000_8000), step, minimum)
+    return fma_halves(fma_halves(choose_bits(MASK, words, BIAS), ONES, BIAS | 0x8000_8000), step, minimum)
 
 
 @triton.jit
