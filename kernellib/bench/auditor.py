@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from kernellib.bench import auditor_peers
 from kernellib.bench.auditor_bugs import BUGS, CHILD, Bug, install, timed
@@ -37,7 +37,7 @@ def measure(bug: Bug, folder: Path) -> dict[str, Any]:
     """Raises `RuntimeError` if the auditor's answer is wrong, since its time would then mean nothing."""
     faulty, fixed = (install(folder, release, *bug.needs) for release in (bug.faulty, bug.fixed))
     found = _audit(bug, faulty, bug.search)
-    once, tenfold = (_audit(bug, fixed, bug.at(factor), *bug.given_when_fixed) for factor in (1, 10))
+    once, tenfold = (_fastest(bug, fixed, bug.at(factor), *bug.given_when_fixed) for factor in (1, 10))
     if list((found["first_failing"] or {}).values()) != [bug.first_failing] or once["verdict"] != "clean":
         raise RuntimeError(f"{bug.name}: found {found['first_failing']}, and the fixed version is {once['verdict']}")
     return {
@@ -58,23 +58,36 @@ def measure(bug: Bug, folder: Path) -> dict[str, Any]:
 
 
 def show(result: dict[str, Any]) -> None:
-    table = Table("case", title=f"The auditor from cold on {result['device']}", box=None)
-    for heading in ("first failing", "search", "memory", "one launch", "at 10x", "interpreter", "TileLens"):
-        table.add_column(heading, justify="right")
+    costs = _table(
+        f"The auditor from cold on {result['device']}", "first failing", "search", "memory", "launch", "at 10x"
+    )
+    peers = _table("Peers, given the failing size", "Triton's interpreter", "TileLens")
     for row in result["rows"]:
         (first_failing,) = row["first_failing"].values()
-        cost = f"{row['search_seconds']:.1f} s", f"{row['peak_mib']} MiB"
-        times = (f"{row[key]:.2f} s" for key in ("launch_seconds", "tenfold_launch_seconds"))
-        peers = (f"{it['found']}, {it['seconds']:.0f} s" if it else "" for it in (row["interpreter"], row["tilelens"]))
-        table.add_row(row["case"], f"{first_failing:,}", *cost, *times, *peers)
-    table.caption = (
-        f"The median launch takes {result['median_launch_seconds']:.2f} s. The peers are given the failing size."
-    )
-    Console().print(table)
+        search = f"{first_failing:,}", f"{row['search_seconds']:.1f} s", f"{row['peak_mib']} MiB"
+        costs.add_row(
+            row["case"], *search, *(f"{row[key] * 1e3:.0f} ms" for key in ("launch_seconds", "tenfold_launch_seconds"))
+        )
+        if row["interpreter"]:
+            peers.add_row(
+                row["case"],
+                *(f"{row[key]['found']}, {row[key]['seconds']:.0f} s" for key in ("interpreter", "tilelens")),
+            )
+    costs.caption = f"The median launch takes {result['median_launch_seconds'] * 1e3:.0f} ms."
+    Console().print(costs, peers)
+
+
+def _table(title: str, *headings: str) -> Table:
+    return Table("case", *(Column(heading, justify="right") for heading in headings), title=title, box=None)
 
 
 def _peers(bug: Bug, folder: Path) -> dict[str, Any]:
     return {"interpreter": auditor_peers.interpreter(bug, folder), "tilelens": auditor_peers.tilelens(bug, folder)}
+
+
+def _fastest(bug: Bug, paths: list[Path], *sizes: str) -> dict[str, Any]:
+    """A launch takes milliseconds, which a busy machine can double."""
+    return min((_audit(bug, paths, *sizes) for _ in range(3)), key=lambda report: report["launches"][0]["seconds"])
 
 
 def _audit(bug: Bug, paths: list[Path], *sizes: str) -> dict[str, Any]:

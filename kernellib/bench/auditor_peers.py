@@ -14,6 +14,8 @@ from kernellib._files import write_whole
 from kernellib.bench.auditor_bugs import BUGS, CHILD, Bug, install, timed
 
 TILELENS = "tilelens==3.1.1"
+# TileLens fails on some loads under Triton 3.9, and the interpreter of Triton 3.6 on loops under numpy 2.4.
+_BEST_FOR_CPU_TOOLS = ("triton==3.6.0", "numpy==2.3.5")
 # What the auditor is allowed for a whole search.
 CPU_SECONDS = 30
 _GPU_SECONDS = 60
@@ -47,7 +49,9 @@ def _on_cpu(bug: Bug, folder: Path, tool: list[Any], tool_paths: list[Path], **v
     if bug.function.startswith("flashinfer"):
         return None
     command = ["timeout", str(CPU_SECONDS), *tool, CHILD, "cpu", bug.function, *bug.given, bug.at()]
-    done, seconds = timed(command, install(folder, bug.faulty, *bug.needs) + tool_paths, **variables)
+    done, seconds = timed(
+        command, install(folder, bug.faulty, *bug.needs, *_BEST_FOR_CPU_TOOLS) + tool_paths, **variables
+    )
     return {**_outcome(done, {"ILLEGAL MEMORY ACCESS": "invalid access"}), "seconds": seconds}
 
 
