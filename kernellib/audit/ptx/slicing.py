@@ -23,6 +23,8 @@ class Slice:
     followed_stores: frozenset[Instruction]
     needed: frozenset[str]
     reads_shared: bool
+    # Whether some warps may wait for others in a different branch, so that the code's order is not the order in time.
+    has_partial_barriers: bool
 
 
 def is_float_arithmetic(instruction: Instruction) -> bool:
@@ -47,10 +49,15 @@ def _reads_shared(instruction: Instruction) -> bool:
     return instruction.opcode in ("ld", "ldmatrix") and instruction.spaces[:1] in ON_CHIP
 
 
-def _writes_shared(instruction: Instruction) -> bool:
+def writes_shared(instruction: Instruction) -> bool:
     if not instruction.addresses or is_hint(instruction) or _reads_shared(instruction):
         return False
     return instruction.spaces[:1] in ON_CHIP
+
+
+def _is_partial_barrier(instruction: Instruction) -> bool:
+    counts_threads = instruction.opcode in ("bar", "barrier") and len(instruction.operands) == 2
+    return counts_threads or instruction.opcode == "mbarrier"
 
 
 @lru_cache(maxsize=128)
@@ -65,7 +72,7 @@ def address_slice(flow: Flow, followed_stores: frozenset[Instruction] = frozense
     needed: set[str] = set()
     pending = [instruction for instruction in everything if may_touch_global(instruction)]
     pending += [block.jump for block in flow.blocks if block.jump is not None]
-    shared_stores = [instruction for instruction in everything if _writes_shared(instruction)]
+    shared_stores = [instruction for instruction in everything if writes_shared(instruction)]
     while pending:
         instruction = pending.pop()
         if instruction in kept:
@@ -81,7 +88,8 @@ def address_slice(flow: Flow, followed_stores: frozenset[Instruction] = frozense
 
     instructions = {block: tuple(i for i in block.instructions if i in kept) for block in flow.blocks}
     live = _liveness(flow, instructions, needed, followed_stores)
-    return Slice(instructions, live, followed_stores, frozenset(needed), any(map(_reads_shared, kept)))
+    reads_shared, partial = any(map(_reads_shared, kept)), any(map(_is_partial_barrier, everything))
+    return Slice(instructions, live, followed_stores, frozenset(needed), reads_shared, partial)
 
 
 def _inputs(instruction: Instruction, followed_stores: frozenset[Instruction]) -> list[str]:

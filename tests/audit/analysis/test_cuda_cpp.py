@@ -65,6 +65,15 @@ __global__ void switched(float* x, const int* index, int n) {
 __global__ void vectors(float* x, const int* index, int n) {
     for (int i = threadIdx.x; i < n / 4; i += blockDim.x) reinterpret_cast<float4*>(x)[i] = make_float4(0, 1, 2, 3);
 }
+template <bool first> __device__ void hand_over(float* x, int n) {
+    __shared__ volatile int place;
+    place = 0;
+    __syncthreads();
+    if (first ? threadIdx.x < 32 : threadIdx.x > 31) { asm volatile("bar.sync 1, 64;"); x[place] = 0; }
+    else { place = n; asm volatile("bar.arrive 1, 64;"); }
+}
+__global__ void consumer_first(float* x, const int* index, int n) { hand_over<true>(x, n); }
+__global__ void producer_first(float* x, const int* index, int n) { hand_over<false>(x, n); }
 __device__ __noinline__ void descend(float* x, int n) { if (n) { descend(x, n / 2); x[n] += 1; descend(x, n / 3); } }
 __global__ void recursive(float* x, const int* index, int n) { descend(x, n - 1); }
 """
@@ -107,3 +116,8 @@ def test_shared_memory_at_a_computed_address_is_only_bounded(run_case):
 
 def test_recursion_is_undecided(run_case):
     assert "is not followed" in run_case(case("recursive", 100_000), "undecided").gaps[0].reason
+
+
+def test_a_value_handed_between_branches_is_not_taken_for_the_older_one(run_case):
+    for name in ("consumer_first", "producer_first"):
+        assert run_case(case(name, 100_000), None).outcome != "clean"

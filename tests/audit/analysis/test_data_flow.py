@@ -78,7 +78,7 @@ def best(counts, scores):
 
 def test_an_index_chosen_by_floats_is_any_candidate():
     assert_clean(launch(best, 1, tensor(256), tensor(256), num_warps=4))
-    first_gap(launch(best, 1, tensor(255), tensor(256), num_warps=4))
+    assert "floating-point" in first_gap(launch(best, 1, tensor(255), tensor(256), num_warps=4)).reason
 
 
 @triton.jit

@@ -238,3 +238,19 @@ def count_down(x, start, step):
 def test_value_after_the_loop():
     assert_clean(launch(count_down, 1, tensor(10**9), 10**8, 3))
     assert first_fault(launch(count_down, 1, tensor(10**9), 10**8 - 1, 3), "out-of-bounds").landing.offset_bytes == -4
+
+
+@triton.jit
+def uneven_steps(x, n, stride, GROWING: tl.constexpr):
+    offset = 0
+    for i in range(n):
+        tl.store(x + offset, 1.0)
+        offset += i if GROWING else tl.where(i % 4 == 1, stride, 1)
+
+
+@pytest.mark.parametrize("growing", [True, False])
+def test_steps_that_grow_or_recur(growing):
+    last = sum(i if growing else 1000 if i % 4 == 1 else 1 for i in range(4999))
+    assert_clean(launch(uneven_steps, 1, tensor(last + 1), 5000, 1000, GROWING=growing))
+    first_fault(launch(uneven_steps, 1, tensor(last), 5000, 1000, GROWING=growing), "out-of-bounds")
+    first_fault(launch(uneven_steps, 1, tensor(2**50), 10**7, 1000, GROWING=growing), "overflow")

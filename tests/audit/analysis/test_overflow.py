@@ -135,6 +135,16 @@ def test_wrap_between_two_arguments():
 
 
 @triton.jit
+def remainder_of_product(x, a, b):
+    tl.store(x + tl.maximum(a * b % 3, 0), 1.0)
+
+
+def test_wrap_under_a_division_by_reciprocal():
+    landing = first_fault(launch(remainder_of_product, 1, tensor(3), 200, 2**30), "overflow").landing
+    assert (landing.offset_bytes, landing.intended_offset_bytes) == (0, 4 * (200 * 2**30 % 3))
+
+
+@triton.jit
 def hashed(x, keys, n, seed, MODE: tl.constexpr):
     position = tl.program_id(0) * 64 + tl.arange(0, 64)
     key = tl.load(keys + position)

@@ -18,7 +18,7 @@ from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, 
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import intended, substitution
 from kernellib.audit.ptx.flow import Block, Loop
-from kernellib.audit.ptx.slicing import ON_CHIP, may_touch_global
+from kernellib.audit.ptx.slicing import may_touch_global, writes_shared
 from kernellib.audit.ptx.syntax import Instruction
 from kernellib.audit.records import SourceLine
 
@@ -106,7 +106,7 @@ class _LoopRun:
         """Where the loop leads, if nothing in it matters, as when it waits on a barrier or works on floats."""
         targets = {successor for block in self._loop.blocks for successor in block.successors} - self._loop.blocks
         ends_thread = any(len(b.successors) < (2 if b.jump and b.jump.guard else 1) for b in self._loop.blocks)
-        matters = any(may_touch_global(i) or (i.spaces[:1] in ON_CHIP and not i.writes) for i in self._instructions)
+        matters = any(may_touch_global(i) or writes_shared(i) for i in self._instructions)
         if matters or ends_thread or len(targets) != 1:
             return None
         target = targets.pop()

@@ -10,7 +10,7 @@ from kernellib.audit.analysis.execution.shared_memory import ANYTHING
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import words
 from kernellib.audit.analysis.symbolic.expression import INVENTED, TRUE, WRAP, ZERO, Expr, atoms_in, constant
-from kernellib.audit.analysis.symbolic.logic import all_of, is_condition, negate, nonnegative
+from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, is_condition, negate, nonnegative
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.findings import Operation
 from kernellib.audit.ptx.syntax import Address, Group, Instruction, Operand, PtxError, Register
@@ -26,13 +26,16 @@ def items(operand: Operand) -> tuple[Operand, ...]:
     return operand.items if isinstance(operand, Group) else (operand,)
 
 
-def bounded(state: State, value: Value, origin: Hashable) -> Value:
+def bounded(state: State, value: Value, origin: tuple[Hashable, ...]) -> Value:
     """A value from another thread, or only its bounds if it has grown too large."""
     expr = value.expr
     limit = _MAX_INVENTED_ATOMS if expr.uses & INVENTED else state.options.max_crossing_atoms
-    if expr.is_per_thread or words.packed(expr) or len(atoms_in([expr])) <= limit:
+    if expr.is_per_thread or words.packed(expr) or len(atoms := atoms_in([expr])) <= limit:
         return value
     state.result.coarsened |= not expr.uses & INVENTED
+    # A report names the first part of an origin, and the cause of the doubt is the value that was already unknown.
+    cause = next((atom.data for atom in atoms if atom.op == "unknown" and isinstance(atom.data, tuple)), ())
+    origin = (*cause[:1], *origin)
     pointer, offset = expr.split(lambda atom, _: atom.op == "pointer")
     return Value(pointer + (state.lost(origin) if expr.uses & WRAP else state.invent(origin, offset.low, offset.high)))
 
@@ -123,11 +126,7 @@ def load(state: State, instruction: Instruction) -> None:
             value = _loaded(state, instruction, address, reached, i * nbytes, nbytes, predicate.expr)
         elif space in ("shared", "local") and "shared::cluster" not in instruction.modifiers:
             place = _on_chip(state, space, address.expr + i * nbytes)
-            value = state.shared_memory.read(place, nbytes, all_of([state.path, predicate.expr]))
-            if value is not None:
-                value = bounded(state, value, (instruction, i))
-            elif bounds := state.shared_memory.bounds(place, nbytes):
-                value = Value(state.invent((instruction, i), *bounds))
+            value = _read_on_chip(state, (instruction, i), place, nbytes, predicate.expr)
         elif space == "param":
             expr = state.constants.parameter(address.expr + i * nbytes, Word(word.bits, signed=True))
             value = None if expr is None else Value(expr)
@@ -136,6 +135,17 @@ def load(state: State, instruction: Instruction) -> None:
             extend = words.wrap if word.signed else words.cast
             value = Value(extend(value.expr, word), instruction, (value,))
         state.assign(instruction, destination, value)
+
+
+def _read_on_chip(state: State, origin: tuple[Hashable, ...], address: Expr, nbytes: int, mask: Expr) -> Value | None:
+    if state.slice.has_partial_barriers and any(part.is_per_thread for part in conjuncts(state.path)):
+        # The store may be in another warp's branch, which comes later in the code.
+        return None
+    value = state.shared_memory.read(address, nbytes, all_of([state.path, mask]))
+    if value is not None:
+        return bounded(state, value, origin)
+    bounds = state.shared_memory.bounds(address, nbytes)
+    return None if bounds is None else Value(state.invent(origin, *bounds))
 
 
 def store(state: State, instruction: Instruction) -> None:
@@ -254,7 +264,7 @@ def matrix(state: State, instruction: Instruction) -> bool:
                 part = Value(words.field(value.expr, 16 * j, 8 * nbytes), None, (value,))
                 state.shared_memory.write(address, nbytes, guard, part)
             continue
-        parts = [state.shared_memory.read(address, nbytes, guard) for address in pieces]
+        parts = [_read_on_chip(state, (instruction, i, at), at, nbytes, guard) for at in pieces]
         found = tuple(part for part in parts if part is not None)
         if len(found) < len(parts):
             value = Value(state.lost((instruction, i)))

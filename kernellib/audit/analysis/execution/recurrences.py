@@ -48,34 +48,35 @@ class Solution:
 
 def solve(recurrences: list[Recurrence], counter: Atom) -> Solution:
     solution = Solution(unsolved=list(recurrences))
-    progress = True
-    while progress:
-        progress, known = False, solution.substitution()
-        for recurrence in list(solution.unsolved):
-            open_bits = 0
-            for other in solution.unsolved:
-                open_bits |= other.drift.uses
-            following, step = known(recurrence.following), known(recurrence.step)
-            if not step.uses & (open_bits | counter.uses):
-                form = recurrence.initial + multiply(counter.expr, step)
-            elif not following.uses & open_bits:
-                form = lagged(recurrence.initial, following, counter)
-                solution.lagging.add(recurrence)
-            elif following.uses & (open_bits | counter.uses) == recurrence.drift.uses and (
-                cycle := _cycle(recurrence, following, counter)
-            ):
-                form = cycle[0]
-                solution.cycle_lengths.add(cycle[1])
-            elif following.uses & open_bits == recurrence.drift.uses and (
-                periodic := _periodic(recurrence, following, counter, solution.cycle_lengths)
-            ):
-                form = periodic
-            else:
-                continue
-            solution.forms[recurrence] = form
-            solution.unsolved.remove(recurrence)
-            progress, known = True, solution.substitution()
-    return solution
+    while True:
+        known, open_bits = solution.substitution(), sum(r.drift.uses for r in solution.unsolved)
+        solved = {}
+        for recurrence in solution.unsolved:
+            following = known(recurrence.following)
+            if not following.uses & open_bits & ~recurrence.drift.uses:
+                solved[recurrence] = _closed_form(recurrence, following, counter, solution)
+        forms = {recurrence: form for recurrence, form in solved.items() if form is not None}
+        if not forms:
+            return solution
+        solution.forms |= forms
+        solution.unsolved = [recurrence for recurrence in solution.unsolved if recurrence not in forms]
+
+
+def _closed_form(recurrence: Recurrence, following: Expr, counter: Atom, solution: Solution) -> Expr | None:
+    """`following` depends on no other variable of the loop."""
+    initial, drift, passes = recurrence.initial, recurrence.drift, counter.expr
+    step = following - initial - drift.expr
+    growth = step.coefficient(counter)
+    if not (step - passes * growth).uses & (drift.uses | counter.uses):
+        pairs = divide(multiply(passes, passes - 1), 2) if growth else ZERO
+        return initial + multiply(passes, step - passes * growth) + pairs * growth
+    if not following.uses & drift.uses:
+        solution.lagging.add(recurrence)
+        return lagged(initial, following, counter)
+    if not following.uses & counter.uses and (cycle := _cycle(recurrence, following, counter)):
+        solution.cycle_lengths.add(cycle[1])
+        return cycle[0]
+    return _periodic(recurrence, following, counter)
 
 
 def lagged(initial: Expr, following: Expr, counter: Atom) -> Expr:
@@ -107,15 +108,11 @@ def _cycle(recurrence: Recurrence, following: Expr, counter: Atom) -> tuple[Expr
     return form, period
 
 
-def _periodic(recurrence: Recurrence, following: Expr, counter: Atom, periods: set[int]) -> Expr | None:
+def _periodic(recurrence: Recurrence, following: Expr, counter: Atom) -> Expr | None:
     """The form of a variable that takes equal steps, except once in each cycle, as in two loops flattened into one."""
     current, varying = recurrence.initial + recurrence.drift.expr, recurrence.drift.uses | counter.uses
     for atom in atoms_in([following]):
-        if (
-            atom.op not in CONDITIONS
-            or atom.uses != counter.uses
-            or not (event := _once_a_cycle(atom, counter, periods))
-        ):
+        if atom.op not in CONDITIONS or atom.uses != counter.uses or not (event := _once_a_cycle(atom, counter)):
             continue
         period, first, truth = event
         step, special = (_assuming(atom, value)(following) for value in (1 - truth, truth))
@@ -133,11 +130,12 @@ def _periodic(recurrence: Recurrence, following: Expr, counter: Atom, periods: s
     return None
 
 
-def _once_a_cycle(condition: Atom, counter: Atom, periods: set[int]) -> tuple[int, int, int] | None:
+def _once_a_cycle(condition: Atom, counter: Atom) -> tuple[int, int, int] | None:
     """`(period, first, truth)`, if the condition has that truth value in exactly the passes `first + n * period`."""
 
     def find() -> tuple[int, int, int] | None:
-        for period in periods:
+        divisors = (atom.args[1].high for atom in atoms_in([condition.expr]) if atom.op == "mod")
+        for period in (divisor for divisor in divisors if divisor <= _MAX_CYCLE):
             values = Evaluator({counter: np.arange(period)})(condition.expr).ravel().tolist()
             for truth in (truth for truth in (1, 0) if values.count(truth) == 1):
                 expected = is_zero(modulo(counter.expr, period) - values.index(truth))
@@ -145,7 +143,7 @@ def _once_a_cycle(condition: Atom, counter: Atom, periods: set[int]) -> tuple[in
                     return period, values.index(truth), truth
         return None
 
-    return remembered((condition, *periods), find)
+    return remembered(("event", condition), find)
 
 
 def _assuming(condition: Atom, truth: int) -> Rewrite:

@@ -92,7 +92,11 @@ class State:
             raise PtxError(f"the result of {instruction.mnemonic} must be a register", instruction.ptx_line)
         if instruction.guard is not None:
             predicate = self.predicate(instruction)
-            before = self.registers.get(register.name) or Value(self.data((instruction, register), register.bits))
+            before = self.registers.get(register.name)
+            if before is None:
+                # A reduction loads partial results into its first lanes, and never uses what the others hold.
+                is_partial = instruction.opcode == "ld" and instruction.spaces == ("shared",)
+                before = value if is_partial else Value(self.data((instruction, register), register.bits))
             value = choose(predicate.expr, value, before)
             value = Value(value.expr, None, (value, predicate))
         self.registers[register.name] = value

@@ -112,12 +112,18 @@ def _undo_reciprocal(dividend: Expr, divisor: int) -> Expr | None:
         return None
     operand = _exact_quotient(dividend - dividend.constant, multiplier)
     spread = min(operand.high - operand.low, 1 << (31 if divisor < 1 << 60 else 63))
+    word_value = operand
+    if (atom := operand.atom) is not None and atom.op == "wrap":
+        # The reciprocal is exact only within the word. What was meant beyond it is still a division.
+        (exact,), word = atom.args, atom.data
+        word_value = make("cast", (exact,), word.low, word.high, word)
+        word_value = constant(word.reduce(exact.constant)) if exact.is_constant else word_value
     for numerator, denominator in _convergents(multiplier, divisor):
         error = multiplier * denominator - divisor * numerator
         if abs(error) * spread <= divisor:
             if numerator == 0 or numerator * denominator >= multiplier:
                 return None
-            correction = divide(operand * error + dividend.constant * denominator, divisor)
+            correction = divide(word_value * error + dividend.constant * denominator, divisor)
             scaled = operand * numerator + correction
             if correction.high - correction.low <= 1 or denominator == 1:
                 return divide(scaled, denominator)
