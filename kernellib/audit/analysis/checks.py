@@ -9,7 +9,8 @@ from kernellib.audit.analysis.execution.results import Execution, LoopBound, Mem
 from kernellib.audit.analysis.geometry import storage_extent, ways_out
 from kernellib.audit.analysis.proof.solver import Answer, Solver, is_unbounded
 from kernellib.audit.analysis.proof.specialising import specialised
-from kernellib.audit.analysis.symbolic.expression import WRAP, Atom, Expr
+from kernellib.audit.analysis.symbolic.arithmetic import modulo
+from kernellib.audit.analysis.symbolic.expression import FALSE, WRAP, Atom, Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, at_least, conjuncts, differs, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, intended, machine, rebuild
 from kernellib.audit.analysis.symbolic.words import intended_reading
@@ -17,6 +18,7 @@ from kernellib.audit.findings import Finding, Gap
 from kernellib.audit.ptx.syntax import Instruction
 from kernellib.audit.records import Launch, SourceLine
 
+_WIDEST_ACCESS = 16
 Site = tuple[SourceLine, tuple[SourceLine, ...], str, str]
 
 
@@ -56,6 +58,8 @@ class Checker:
             while unsettled and not self._done():
                 self._check(unsettled[0], thorough=True)
                 unsettled.pop(0)
+            for access in accesses if not self._verdicts.faults else ():
+                self._check_alignment(access)
             for obstacle in self._execution.obstacles:
                 if not self._done() and not self._is_unreachable(obstacle.path):
                     self._add_gap(obstacle.instruction, obstacle.reason)
@@ -156,6 +160,18 @@ class Checker:
             return rebuild(atom, args)
 
         return Rewrite(replace, lambda atom: bool(atom.uses & WRAP))
+
+    def _check_alignment(self, access: MemoryAccess) -> None:
+        """Alignment is not proved. But a launch that is seen to die of it must not be called clean."""
+        size = min(access.nbytes.high, _WIDEST_ACCESS)
+        if not access.nbytes.is_constant or size.bit_count() != 1:
+            return
+        misplaced = modulo(machine(access.offset) + access.tensor.address, size)
+        claim = all_of([machine(access.path), machine(access.mask), at_least(misplaced, 1)])
+        if claim is not FALSE and self._solver.hunt(claim).witness:
+            what = f"the {size}-byte {access.operation} of {access.tensor.name}"
+            self._add_gap(access.instruction, f"{what} is misaligned for a live lane, which stops the kernel on a GPU")
+            self._open_sites.add(site_of(access, self._launch))
 
     def _check_loop(self, bound: LoopBound) -> None:
         path, (tested,) = self._without_idle_wraps(bound.path, bound.tested)

@@ -210,6 +210,17 @@ def test_what_is_not_modelled_is_never_clean():
     assert [write.storage_address for write in result.writes] == [x.storage.address]
 
 
+@triton.jit
+def promises_alignment(x, start):
+    first = tl.multiple_of(tl.program_id(0) * start, 4)
+    tl.store(x + first + tl.arange(0, 128), 1.0)
+
+
+def test_a_misaligned_vector_is_not_clean():
+    assert_clean(launch(promises_alignment, 2, tensor(1000), 132))
+    assert "16-byte store of x is misaligned" in first_gap(launch(promises_alignment, 2, tensor(1000), 130)).reason
+
+
 def test_a_deadline_in_the_past_proves_nothing():
     record = fill(16, 64, masked=True)
     result = analyse(record, deadline=0)
