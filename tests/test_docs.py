@@ -6,7 +6,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["gdn.md", "usage.md"])
+@pytest.mark.parametrize("page", ["gdn.md", "turboquant.md", "usage.md"])
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples

@@ -3,6 +3,8 @@
 Like vLLM's, it gives each token of a tile a lane, and each lane loads its own table entry. It reads a k8v4 cache.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -50,9 +52,9 @@ def tail_kernel(
             page = tl.load(table_ptr + tl.where(live, tokens, length - 1) // BLOCK_SIZE, live, other=0)
         else:
             page = tl.load(table_ptr + tokens // BLOCK_SIZE)
+
         # Multiplied out: Triton 3.6 takes `page * 16 + tokens % 16` for a multiple of 16, and misaligns its loads.
         slot_ptr = cache_ptr + (page.to(tl.int64) * BLOCK_SIZE * SLOT + tokens % BLOCK_SIZE * SLOT)[:, None]
-
         keys = tl.load(slot_ptr + dims[None, :], live[:, None], other=0).to(tl.float8e4nv, bitcast=True)
         codes = tl.load(slot_ptr + D + dims[None, :] // 2, live[:, None], other=0) >> 4 * (dims[None, :] % 2) & 15
         step_ptr = (slot_ptr + D + D // 2).to(tl.pointer_type(tl.float16))
@@ -105,11 +107,18 @@ def last_tiles(lengths: range) -> dict[int, dict[str, LaneTrace]]:
     for number, length in enumerate(lengths):
         *small, tuned = launches[number * (len(VARIANTS) + 1) :][: len(VARIANTS) + 1]
         traces[length] = {
-            variant: audit.trace(launch, "table_ptr", iterations=[-1])
+            variant: _one_lane_a_token(audit.trace(launch, "table_ptr", iterations=[-1]))
             for variant, launch in zip(VARIANTS, small, strict=True)
         }
-        traces[length]["kernellib"] = _tuned_last_tile(tuned, length)
+        traces[length]["kernellib"] = _one_lane_a_token(_tuned_last_tile(tuned, length))
     return traces
+
+
+def _one_lane_a_token(trace: LaneTrace) -> LaneTrace:
+    """Triton gives several threads a copy of each token's lane, and every token the same number of copies."""
+    copies, uneven = divmod(len(trace.lanes), TILE)
+    assert not uneven, f"{len(trace.lanes)} lanes cannot be equal copies of {TILE}"
+    return replace(trace, lanes=trace.lanes[::copies])
 
 
 def _tuned_last_tile(launch: Launch, length: int) -> LaneTrace:

@@ -28,8 +28,8 @@ def source(definition: Any, start: str = "", stop: str = "") -> Fragment:
     return _code(textwrap.dedent("".join(lines[first : last + 1])), "python", first_number + first)
 
 
-def diff(before: str, after: str) -> Fragment:
-    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=len(before))
+def diff(before: str, after: str, context: int) -> Fragment:
+    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=context)
     return _code("\n".join(list(lines)[3:]), "diff")
 
 

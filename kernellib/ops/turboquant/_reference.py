@@ -36,7 +36,7 @@ def expand(slots: Tensor, centroids: Any, norm_correction: bool, slot: SlotForma
         key = centroids[_unpack(slots[..., : slot.norm_at], slot.key_bits)]
         if norm_correction:
             key = key * torch.rsqrt(key.square().sum(-1, keepdim=True) + CORRECTION_EPSILON)
-        key = key * _half_at(slots, slot.norm_at)
+        key = key * _half_at(slots, slot.norm_at).nan_to_num(torch.nan, posinf=torch.nan)
     value_codes = _unpack(slots[..., slot.values_at : slot.step_at], slot.value_bits)
     return key, value_codes * _half_at(slots, slot.step_at) + _half_at(slots, slot.step_at + 2)
 

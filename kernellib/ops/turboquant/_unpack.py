@@ -47,8 +47,10 @@ def load_keys(
         norm = low_half(load_fp16_bits(token_ptr, field_at + D * BITS // 8, live)).to(tl.float32)
         if NORM_CORRECTION:
             squares = fma_halves(a, a, fma_halves(b, b, fma_halves(c, c, fma_halves(d, d, 0))))
-            total = tl.sum(low_half(squares).to(tl.float32) + low_half(squares >> 16).to(tl.float32), 1)[:, None]
-            norm *= tl.rsqrt(total + CORRECTION_EPSILON)
+            squares = low_half(squares).to(tl.float32) + low_half(squares >> 16).to(tl.float32)
+            # Inside the sum, the norm is loaded beside the codes. Outside, Triton passes it through shared memory.
+            norm = tl.rsqrt(tl.sum((squares + CORRECTION_EPSILON / (D // 8)) * (1 / (norm * norm)), 1))[:, None]
+        norm += norm - norm  # An infinite norm becomes NaN. A score of -inf would drop the token in silence.
         norm = in_token_order(norm)
     return renumber(keys, BITS, IS_KEY=True), norm
 

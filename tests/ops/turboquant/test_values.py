@@ -169,13 +169,14 @@ def test_large_and_small_numbers(backend, device, key_scale, value_scale, query_
 
 @every_backend
 @pytest.mark.parametrize("field", [0, 1], ids=["key", "value"])
-def test_a_number_beyond_fp16_spoils_only_its_own_heads(backend, device, field):
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_number_beyond_fp16_spoils_only_its_own_heads(backend, device, field, sign):
     preset, (query, cache, table, lengths) = make_requests("4bit_nc", [5, 5], device=device)
     token = torch.randn(2, 1, 2, 128, device=device).bfloat16()
     token[field, 0, 1, 7] = -1e6
     with kernellib.backend(backend):
         preset.store(*token, cache, table[0, :1] * 16)
-        finite = preset.decode(query, cache, table, lengths).isfinite().all(-1)
+        finite = preset.decode(sign * query, cache, table, lengths).isfinite().all(-1)
     assert finite.tolist() == [[True, True, False, False], [True] * 4]
 
 
