@@ -4,6 +4,7 @@ compute-sanitizer needs a GPU with 80 GB: `python -m kernellib.bench.auditor_pee
 """
 
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +41,7 @@ def compute_sanitizer(bug: Bug, folder: Path) -> dict[str, Any]:
     done, seconds = timed(
         [*tool, CHILD, "cuda", bug.function, *bug.given, bug.at()], paths, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
     )
-    signs = {"Invalid __global__": "invalid access", "cuLaunchKernel": "launch error"}
+    signs = {"Invalid __": "invalid access", "cuLaunchKernel": "launch error"}
     return {"case": bug.name, **_outcome(done, signs), "seconds": seconds}
 
 
@@ -63,7 +64,8 @@ def _outcome(done: subprocess.CompletedProcess[str], signs: dict[str, str]) -> d
         return {"found": "not finished" if done.returncode else "nothing"}
     if not 0 < done.returncode < 128:
         return {"found": "crash"}
-    return {"found": "cannot run", "error": (done.stderr or done.stdout).strip().rpartition("\n")[2][:200]}
+    errors = re.findall(r".*Error.*", done.stderr) or [done.stderr.strip()]
+    return {"found": "cannot run", "error": errors[-1][:200]}
 
 
 def _main(folder: str, result: str) -> None:

@@ -1,4 +1,4 @@
-"""Each GDN kernel is proved clean at production sizes, through its public function."""
+"""Every kernel that we ship is proved clean at production sizes, through its public function."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 import kernellib
 from kernellib.incidents import gdn_cases
 from kernellib.incidents.gdn_overflow import token
-from kernellib.ops import gdn
+from kernellib.ops import gdn, turboquant
 
 PADDED = {"heads": 32, "padding_heads": 1}
 # 130 GB of fp32 states.
@@ -57,3 +57,22 @@ def test_gdn_speculative_decode(run_case, backend, keeps_steps_in):
             gdn.gated_delta_rule_mtp(**inputs, initial_state=pool, initial_state_indices=any_slot(batch))
 
     run_case(case)
+
+
+# With one KV head, the slots are only 2-byte aligned, and are loaded differently.
+@pytest.mark.parametrize(
+    ("preset", "kv_heads"), [("k8v4", 8), ("4bit_nc", 8), ("k3v4_nc", 8), ("3bit_nc", 8), ("4bit_nc", 1)]
+)
+def test_turboquant_with_a_100_gb_cache(run_case, preset, kv_heads):
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="cuda")
+
+    def case(tokens=65_536, requests=64, block_size=16):
+        codec = turboquant.TurboQuant(preset, device="cuda")
+        cache = codec.new_cache(10**11 // (block_size * kv_heads * codec.slot_size), block_size, kv_heads)
+        # An uninitialised index stands for every value that its type can hold.
+        codec.store(empty(tokens, kv_heads, 128), empty(tokens, kv_heads, 128), cache, empty(tokens, dtype=torch.int64))
+        table, lengths = empty(requests, 8192, dtype=torch.int32), empty(requests, dtype=torch.int32)
+        codec.decode(empty(requests, 32, 128), cache, table, lengths)
+
+    assert len(run_case(case).launches) >= 2
