@@ -1,6 +1,6 @@
 """What the analysis says about one launch, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from kernellib.audit.records import SourceLine, ValueRange
@@ -124,6 +124,10 @@ class Write:
 
     storage_address: int
     values: ValueRange | None = None
+    # True if it certainly skips none.
+    complete: bool = False
+    # The whole storage afterwards, if that is known.
+    contents: bytes | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

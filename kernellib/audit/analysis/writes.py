@@ -5,11 +5,12 @@ from collections import defaultdict
 
 from kernellib.audit.analysis.execution.global_memory import element_word, initial_range
 from kernellib.audit.analysis.execution.results import Execution, MemoryAccess
+from kernellib.audit.analysis.outputs import outcome, stored_elements
 from kernellib.audit.analysis.proof.solver import Solver
 from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts
 from kernellib.audit.analysis.symbolic.rewrite import machine
-from kernellib.audit.analysis.symbolic.words import Word, cast, field
+from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.findings import Write
 from kernellib.audit.ptx.syntax import Instruction
 from kernellib.audit.records import Launch, ValueRange
@@ -49,7 +50,10 @@ def writes(launch: Launch, execution: Execution, solver: Solver) -> tuple[Write,
     for access in execution.accesses:
         if access.operation != "load" and not solver.refutes_quickly(_live(access)):
             stores[access.tensor.storage.address].append(access)
-    return tuple(Write(address, _stored_range(launch, accesses, solver)) for address, accesses in stores.items())
+    return tuple(
+        Write(address, _stored_range(launch, accesses, solver), *outcome(accesses))
+        for address, accesses in stores.items()
+    )
 
 
 def final_ranges(launch: Launch, found: tuple[Write, ...]) -> dict[int, Bounds]:
@@ -92,12 +96,9 @@ def _stored_range(launch: Launch, accesses: list[MemoryAccess], solver: Solver) 
 
 
 def _operand_bounds(access: MemoryAccess, word: Word, solver: Solver) -> Bounds | None:
-    register_bits = access.instruction.types[-1].bits if access.stored else 0
-    if not access.stored or register_bits < word.bits:
+    live, values = _live(access), set(stored_elements(access, word))
+    if not values:
         return None
-    live = _live(access)
-    starts = range(0, register_bits, word.bits)
-    values = {cast(field(machine(register), start, word.bits), word) for register in access.stored for start in starts}
     if any((value.low, value.high) == (word.low, word.high) for value in values):
         return word.low, word.high
     lowest, highest = min(values, key=lambda value: value.low), max(values, key=lambda value: value.high)

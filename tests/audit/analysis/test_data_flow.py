@@ -150,6 +150,31 @@ def test_stored_integers_are_bounded_for_later_launches():
     assert (values.low, values.high, values.attained) == (-1, 2996, False)
 
 
+def test_a_small_output_is_known_exactly():
+    def written(index, n):
+        result = analyse(launch(make_indices, 16, index, tensor(1000), n))
+        return next(write for write in result.writes if write.storage_address == index.address)
+
+    whole = written(tensor(1000, "int64"), 1000)
+    assert whole.complete
+    assert np.frombuffer(whole.contents, np.int64).tolist() == list(range(-1, 2999, 3))
+    assert (written(tensor(1000, "int32"), 999).complete, written(tensor(1000, "int32"), 999).contents) == (False, None)
+    assert np.frombuffer(written(known([7, 7, 7]), 2).contents, np.int32).tolist() == [-1, 2, 7]
+
+
+@triton.jit
+def choose(chosen, scores, spread, BY_SCORE: tl.constexpr):
+    program = tl.program_id(0)
+    tl.store(chosen + program // spread, tl.argmax(tl.load(scores + tl.arange(0, 64)), 0) if BY_SCORE else program)
+
+
+def test_an_output_that_depends_on_floats_or_on_a_race_is_only_bounded():
+    (write,) = analyse(launch(choose, 8, tensor(8, "int32"), tensor(64), 1, BY_SCORE=True)).writes
+    assert (write.complete, write.contents, write.values.low, write.values.high) == (True, None, 0, 63)
+    (write,) = analyse(launch(choose, 8, tensor(4, "int32"), tensor(64), 2, BY_SCORE=False)).writes
+    assert (write.complete, write.contents) == (True, None)
+
+
 @triton.jit
 def permuted(x, index, order):
     lane = tl.arange(0, 256)

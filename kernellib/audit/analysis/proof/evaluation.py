@@ -73,16 +73,17 @@ class Evaluator:
 
     def __call__(self, expr: Expr) -> np.ndarray:
         for atom, _ in expr.terms:
-            if self.atom(atom) is None:
+            if self._evaluated(atom) is None:
                 raise KeyError(atom.op)
         return self._sum(expr)
 
     def atom(self, atom: Atom) -> np.ndarray | None:
         """None if it depends on a variable that is not fixed."""
+        return self._evaluated(atom) if self._has_points or atom.op == "table" else None
+
+    def _evaluated(self, atom: Atom) -> np.ndarray | None:
         if atom in self._values:
             return self._values[atom]
-        if not self._has_points and atom.op != "table":
-            return None
         for inner in atoms_in([atom.expr], lambda a: a not in self._values and a.op not in VARIABLES):
             if inner not in self._values:
                 self._values[inner] = self._compute(inner)
