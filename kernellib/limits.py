@@ -31,8 +31,8 @@ def index_limit(
 ) -> Limit | None:
     """Let `axis` grow, whatever its size in `shape`, until an offset overflows. None if that never happens.
 
-    Strides count elements, stay fixed, and are packed by default. For a kernel that computes byte offsets, pass strides in
-    bytes and `itemsize=1`. `index_type` is a name such as "int32" or "uint16", or a torch or Triton type.
+    Strides count elements, stay fixed, and are packed by default. For a kernel that computes byte offsets,
+    pass strides in bytes and `itemsize=1`. `index_type` is a name such as "int32", or a torch or Triton type.
     """
     shape = _counts("shape", shape)
     packed = strides is None

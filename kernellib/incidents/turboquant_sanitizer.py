@@ -11,14 +11,14 @@ from typing import Any
 
 from kernellib._files import write_whole
 from kernellib._machine import machine
-from kernellib.incidents.turboquant_tail import VARIANTS
+from kernellib.incidents import turboquant_tail
 
 # The last tile then has 6 live lanes, 10 masked ones within the table, and 48 past its end.
 LENGTH = 70
 
 
 def sanitize(variant: str) -> dict[str, Any]:
-    code = f"from kernellib.incidents.turboquant_tail import decode; decode({LENGTH}, {variant!r}).cpu(); print('finished')"
+    code = f"import {turboquant_tail.__name__} as tail; tail.decode({LENGTH}, {variant!r}).cpu(); print('finished')"
     command = ["compute-sanitizer", "--report-api-errors", "no", "--show-backtrace", "no", sys.executable, "-c", code]
     # torch's allocator would put the table inside a larger block, where an overrun goes unseen.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
@@ -33,7 +33,7 @@ def sanitize(variant: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        rows = list(pool.map(sanitize, (*VARIANTS, "kernellib")))
+        rows = list(pool.map(sanitize, (*turboquant_tail.VARIANTS, "kernellib")))
     tool = subprocess.check_output(["compute-sanitizer", "--version"], text=True).splitlines()[-1]
     result = machine([]) | {"compute_sanitizer": tool, "length": LENGTH, "rows": rows}
     write_whole(Path(sys.argv[1]), json.dumps(result, indent=1) + "\n")

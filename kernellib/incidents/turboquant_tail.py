@@ -81,14 +81,14 @@ def request(length: int, device: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def decode(length: int, variant: str, device: str = "cuda") -> Tensor:
     """One of the variants, or "kernellib" for the tuned kernel. "no mask" reads past the table: audit it instead."""
-    query, *paged = request(length, device)
+    query, cache, table, lengths = request(length, device)
     if variant == "kernellib":
-        return TurboQuant("k8v4", HEAD_SIZE, device).decode(query, *paged)
+        return TurboQuant("k8v4", HEAD_SIZE, device).decode(query, cache, table, lengths)
     if variant not in VARIANTS:
         raise ValueError(f"variant is {variant!r}; expected one of {', '.join(VARIANTS)}, or kernellib")
     output = torch.empty_like(query)
     sizes = {"D": HEAD_SIZE, "BLOCK_SIZE": BLOCK_SIZE, "TILE": TILE}
-    bind(tail_kernel, query.device, (1,), **sizes, VARIANT=variant, num_stages=1)(query, *paged, output)
+    bind(tail_kernel, query.device, (1,), **sizes, VARIANT=variant, num_stages=1)(query, cache, table, lengths, output)
     return output
 
 

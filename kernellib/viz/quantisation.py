@@ -18,7 +18,7 @@ def draw_slots(slots: Mapping[str, Mapping[str, int]], uncompressed_bytes: int) 
     title = f"A slot takes {min(shares):.0%} to {max(shares):.0%} of bf16's {uncompressed_bytes} bytes"
     figure = new_figure(title, 1.3 + 0.4 * len(slots))
     axes = figure.subplots()
-    for line, (name, fields) in enumerate(slots.items()):
+    for line, fields in enumerate(slots.values()):
         start = 0
         for field, size in fields.items():
             bar = axes.barh(line, size, 0.7, start, color=FIELD_COLOURS[field], label=field if line == 0 else None)

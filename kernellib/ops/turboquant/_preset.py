@@ -40,8 +40,8 @@ class TurboQuant:
         return torch.zeros(shape, dtype=torch.uint8, device=self.rotation.device)
 
     def store(self, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
-        tables = (self.rotation, self.midpoints)
-        triton_turboquant_store(key, value, kv_cache, slot_mapping, *tables, *self._format_arguments())
+        slot = self._format_arguments()
+        triton_turboquant_store(key, value, kv_cache, slot_mapping, self.rotation, self.midpoints, *slot)
 
     def decode(
         self, query: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, scale: float | None = None
