@@ -15,6 +15,10 @@ from kernellib.audit.runs import Request
 _MARGIN_SECONDS = 1.0
 # Each may hold megabytes of contents.
 _MOST_REMEMBERED = 32
+_ONLY_A_SAMPLE = (
+    "One sample of the random integers is clean, but sums, sorts and lookups of them have only a loose bound. "
+    "For a proof, give exact values with torch.tensor, or size the tensors for the largest that they can be."
+)
 
 
 class Judge:
@@ -30,6 +34,8 @@ class Judge:
             on_sample = self._analyse(captured.sampled)
             if on_sample.verdict == "fault":
                 return replace(on_sample, writes=result.writes), captured.sampled
+            if on_sample.verdict == "clean":
+                recording.current().note(_ONLY_A_SAMPLE)
         return result, captured.launch
 
     def _analyse(self, launch: Launch) -> LaunchResult:

@@ -150,11 +150,18 @@ def _arguments(tensors: Sequence[Named], storages: dict[int, Storage]) -> tuple[
 
 
 def apply_writes(tensors: Sequence[Named], writes: Iterable[Write]) -> None:
-    """Drop what was known about the storages that a kernel may have written."""
+    """Replace what was known about the storages that a kernel may have written."""
     storages = {storage_address(tensor.untyped_storage()): shadows.whole(tensor) for _, tensor in tensors}
     for write in writes:
-        elements, stored = storages[write.storage_address], write.values
-        after = None
-        if stored is not None and stored.itemsize == elements.element_size() and elements.dtype in shadows.INTEGERS:
-            after = hull(shadows.facts_of(elements).range(), Bounds(stored.low, stored.high, stored.step))
-        shadows.overwrite(elements, Facts(bounds=shadows.fitted(after, elements.dtype)))
+        elements = storages[write.storage_address]
+        shadows.overwrite(elements, _after(write, elements) if elements.dtype in shadows.INTEGERS else Facts())
+
+
+def _after(write: Write, elements: torch.Tensor) -> Facts:
+    if write.contents:
+        return Facts(torch.frombuffer(bytearray(write.contents), dtype=elements.dtype, count=len(elements)), exact=True)
+    stored = write.values
+    if stored is None or stored.itemsize != elements.element_size():
+        return Facts()
+    untouched = [] if write.complete else [shadows.facts_of(elements).range()]
+    return Facts(bounds=shadows.fitted(hull(Bounds(stored.low, stored.high, stored.step), *untouched), elements.dtype))

@@ -182,6 +182,22 @@ def test_a_tensor_that_a_kernel_only_reads_keeps_its_contents(run_case):
     assert [it.result.verdict for it in run_case(case, "fault").launches] == ["clean", "fault"]
 
 
+def test_indices_that_one_kernel_writes_reach_the_next(run_case):
+    def case(source, written, slots):
+        index = empty()
+        copy[(1,)](index, source(), written, BLOCK=128)
+        gathered(index, slots)
+
+    def listed():
+        return torch.tensor([0, 9, 3, 3], device="cuda")
+
+    run_case(lambda: case(listed, written=4, slots=10), "clean")
+    run_case(lambda: case(listed, written=4, slots=9), "fault")
+    run_case(lambda: case(listed, written=3, slots=10), "undecided")
+    run_case(lambda: case(lambda: draw("cuda", 0, 10), written=4, slots=10), "clean")
+    run_case(lambda: case(lambda: draw("cuda", 0, 10), written=3, slots=10), "undecided")
+
+
 def test_a_range_that_is_only_a_bound_still_finds_a_fault_in_its_sample(run_case):
     run_case(lambda: gathered(draw("cuda", 0, 10).sort().values, 10), "clean")
     run_case(lambda: gathered(draw("cuda", 0, 10).sort().values, 9), "fault")
@@ -194,7 +210,8 @@ def test_the_sample_of_a_choice_reaches_the_top_of_its_range(run_case):
 
 
 def test_a_range_that_is_only_a_bound_gives_no_false_fault(run_case):
-    run_case(lambda: gathered((x := draw("cuda")) - x, 1), "undecided")
+    run = run_case(lambda: gathered((x := draw("cuda")) - x, 1), "undecided")
+    assert "One sample" in run.ending.notes[0]
 
 
 def test_two_tensors_from_one_draw_are_not_independent(run_case):
