@@ -117,7 +117,7 @@ class Checker:
             if not answer.refuted and (reason is None or (beyond_proof and not hopeless)):
                 trouble = "overflow" if overflows else "leave the tensor"
                 why = "it depends on an earlier load that is out of bounds" if replay else self._why_open(answer)
-                reason = f"the {access.operation} of {access.tensor.name} may {trouble}: {why}"
+                reason = f"the {explain.name_of(access)} may {trouble}: {why}"
             hopeless |= beyond_proof
         if reason is not None and (thorough or hopeless):
             self._open_sites.add(site)
@@ -169,7 +169,7 @@ class Checker:
         misplaced = modulo(machine(access.offset) + access.tensor.address, size)
         claim = all_of([machine(access.path), machine(access.mask), at_least(misplaced, 1)])
         if claim is not FALSE and self._solver.hunt(claim).witness:
-            what = f"the {size}-byte {access.operation} of {access.tensor.name}"
+            what = f"the {size}-byte {explain.name_of(access)}"
             self._add_gap(access.instruction, f"{what} is misaligned for a live lane, which stops the kernel on a GPU")
             self._open_sites.add(site_of(access, self._launch))
 

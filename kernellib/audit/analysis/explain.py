@@ -19,6 +19,7 @@ from kernellib.audit.records import Launch, SourceLine
 
 _MAX_LOADED_VALUES = 8
 _WIDE_TYPE = re.compile(r"int64|long long|size_t", re.I)
+_NOUNS = {"load": "load from", "store": "store to", "atomic": "atomic update of"}
 _VERBS = {"load": "reads", "store": "writes", "atomic": "updates"}
 
 
@@ -29,6 +30,10 @@ def location_of(instruction: Instruction | None, launch: Launch) -> Location:
 def gap(launch: Launch, instruction: Instruction | None, reason: str, covered: str = "") -> Gap:
     source = location_of(instruction, launch).source
     return Gap(launch.kernel, source.file, source.line, reason, covered)
+
+
+def name_of(access: MemoryAccess) -> str:
+    return f"{_NOUNS[access.operation]} {access.tensor.name}"
 
 
 def describe_doubts(doubts: Sequence[Atom], launch: Launch) -> str:
@@ -106,7 +111,7 @@ class Explainer:
         runs, should_run = (
             all(read(c) for c in (access.path, access.mask)) for read in (replay.machine, replay.intended)
         )
-        where = f"the {access.operation} of {access.tensor.name}"
+        where = f"the {name_of(access)}"
         roots = (access.address, *access.controls)
         if runs and should_run:
             effect = f"{where} lands {finding.landing.description}"

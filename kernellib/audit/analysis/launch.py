@@ -15,6 +15,7 @@ from kernellib.audit.analysis.explain import gap
 from kernellib.audit.analysis.proof.solver import Solver
 from kernellib.audit.analysis.symbolic.expression import expression_pool
 from kernellib.audit.findings import Finding, LaunchResult
+from kernellib.audit.ptx import parse
 from kernellib.audit.ptx.flow import UnstructuredFlowError
 from kernellib.audit.records import Launch
 
@@ -56,10 +57,14 @@ def _exceeded_limits(launch: Launch) -> Iterator[Finding]:
             advice = "Give each program more work." if axis == "x" else on_x
             message = f"Grid axis {axis} has {size:,} programs, and the limit is {limit:,}, so the launch fails."
             yield finding(message, advice if size > 0 else "Check the arithmetic that computes the grid.")
+    n_threads, bound = math.prod(launch.block), parse(launch.ptx).entry(launch.entry or launch.kernel).max_threads
     fits = all(0 < size <= limit for size, limit in zip(launch.block, _BLOCK_LIMITS, strict=True))
-    if not fits or math.prod(launch.block) > _MAX_THREADS:
+    if not fits or n_threads > _MAX_THREADS:
         message = f"No GPU has a block of {' x '.join(map(str, launch.block))} threads, so the launch fails."
         yield finding(message, f"Use 1 to {_MAX_THREADS:,} threads, and at most {_BLOCK_LIMITS[2]} on axis z.")
+    elif bound is not None and n_threads > bound:
+        message = f"The kernel is compiled for {bound:,} threads and the block has {n_threads:,}, so the launch fails."
+        yield finding(message, "Launch a smaller block, or raise the kernel's launch bounds.")
 
 
 def _analyse(launch: Launch, deadline: float, quick: bool) -> LaunchResult:

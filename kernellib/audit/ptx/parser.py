@@ -38,6 +38,7 @@ _STATEMENT = re.compile(
     re.VERBOSE,
 )
 _HEADER = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\)\s*)?([\w$]+)\s*(?:\(([^)]*)\))?")
+_THREAD_BOUND = re.compile(r"\.(?:max|req)ntid\s+(\d{1,9}(?:\s*,\s*\d{1,9})*)")
 _INSTRUCTION = re.compile(r"(?:@\s*(!?)\s*([%\w$]+)\s+)?([a-z]\w*(?:\.[\w:]+)*)(?![\w.])(.*)", re.DOTALL)
 _DECLARATION = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([^=]*)")
 _DECLARED_NAME = re.compile(r"([%\w$]+)\s*(?:<(\d{1,9})>)?((?:\s*\[\s*\d{0,18}\s*\])*)")
@@ -72,6 +73,7 @@ class _Body:
     is_entry: bool
     parameters: tuple[Variable, ...]
     results: tuple[Variable, ...]
+    max_threads: int | None
     statements: list[tuple[str, int, Location | None, tuple[_Scope, ...]]] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
 
@@ -136,7 +138,10 @@ class _Parser:
         header = _HEADER.search(text)
         if header is None or self._scopes:
             raise PtxError("cannot read this function header", self._line)
-        self._body = _Body(header[3], header[1] == "entry", self._listed(header[4]), self._listed(header[2]))
+        bound = _THREAD_BOUND.search(text)
+        max_threads = math.prod(map(int, bound[1].split(","))) if bound else None
+        parameters, results = self._listed(header[4]), self._listed(header[2])
+        self._body = _Body(header[3], header[1] == "entry", parameters, results, max_threads)
         self._location = None
 
     def _listed(self, declarations: str | None) -> tuple[Variable, ...]:
@@ -154,7 +159,7 @@ class _Parser:
         if not self._scopes:
             instructions = tuple(_instruction(*statement) for statement in body.statements)
             self._functions[body.name] = Function(
-                body.name, body.is_entry, body.parameters, instructions, body.labels, body.results
+                body.name, body.is_entry, body.parameters, instructions, body.labels, body.results, body.max_threads
             )
             self._body = None
 

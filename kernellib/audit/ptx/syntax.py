@@ -139,6 +139,8 @@ class Function:
     # Each label's position in `instructions`.
     labels: dict[str, int]
     results: tuple[Variable, ...] = ()
+    # From `.maxntid` or `.reqntid`: a larger block fails to launch.
+    max_threads: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

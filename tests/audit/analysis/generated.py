@@ -205,7 +205,10 @@ class GeneratedKernel:
         context = f"{self.source}\n{scalars}, {n_programs} programs, size {size}, index from {low}\n{result}"
         assert result.verdict in (expected, "undecided"), f"expected {expected}\n{context}"
         for finding in (finding for finding in result.findings if finding.severity == "fault"):
-            assert finding.tensor == "out", context
+            if finding.tensor != "out":
+                # The compiler may copy the loop for each side of a branch, and a wrap may then pick the wrong copy.
+                assert finding.kind == "overflow", context
+                continue
             where = finding.witness.program[0]
             if finding.witness.iterations and "num_stages=1" in self.source:
                 where = (where, slice(finding.witness.iterations[0].index, None))

@@ -218,7 +218,7 @@ def promises_alignment(x, start):
 
 def test_a_misaligned_vector_is_not_clean():
     assert_clean(launch(promises_alignment, 2, tensor(1000), 132))
-    assert "16-byte store of x is misaligned" in first_gap(launch(promises_alignment, 2, tensor(1000), 130)).reason
+    assert "16-byte store to x is misaligned" in first_gap(launch(promises_alignment, 2, tensor(1000), 130)).reason
 
 
 def test_a_deadline_in_the_past_proves_nothing():

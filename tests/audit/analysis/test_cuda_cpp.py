@@ -74,6 +74,8 @@ template <bool first> __device__ void hand_over(float* x, int n) {
 }
 __global__ void consumer_first(float* x, const int* index, int n) { hand_over<true>(x, n); }
 __global__ void producer_first(float* x, const int* index, int n) { hand_over<false>(x, n); }
+__global__ void __launch_bounds__(32) bounded(float* x, const int* index, int n) { x[0] = 0; }
+__global__ void low_half(float* x, const long long* index) { unsigned slot = *index; x[slot] = 0; }
 __device__ __noinline__ void descend(float* x, int n) { if (n) { descend(x, n / 2); x[n] += 1; descend(x, n / 3); } }
 __global__ void recursive(float* x, const int* index, int n) { descend(x, n - 1); }
 """
@@ -121,3 +123,16 @@ def test_recursion_is_undecided(run_case):
 def test_a_value_handed_between_branches_is_not_taken_for_the_older_one(run_case):
     for name in ("consumer_first", "producer_first"):
         assert run_case(case(name, 100_000), None).outcome != "clean"
+
+
+def test_launch_bounds(run_case):
+    assert run_case(case("bounded", 1), "fault").findings[0].kind == "grid-limit"
+
+
+@pytest.mark.parametrize(("slot", "outcome"), [(2**32 - 1, "clean"), (2**32, "fault")])
+def test_loading_half_of_an_index_is_a_narrowing(run_case, slot, outcome):
+    def run():
+        index = torch.tensor([slot], device="cuda")
+        audit.cuda_kernel(SOURCE, "low_half")(1, 1, torch.empty(2**33, device="cuda"), index)
+
+    run_case(run, outcome)

@@ -51,25 +51,31 @@ def test_unsigned_product_wraps_back_into_the_tensor():
 
 
 @triton.jit
-def narrowed(x, index, TYPE: tl.constexpr):
-    slot = tl.load(index + tl.arange(0, 128))
+def narrowed(x, index, TYPE: tl.constexpr, SCALE: tl.constexpr):
+    slot = tl.load(index + tl.arange(0, 32))
     short = slot.to(TYPE)
-    tl.store(x + short, 1.0)
+    tl.store(x + short.to(tl.int64) * SCALE, 1.0)
 
 
 @pytest.mark.parametrize(
     ("type_", "source", "last"),
     [
         (tl.int8, "int32", 127),
+        (tl.uint8, "int32", 255),
         (tl.int16, "int32", 2**15 - 1),
+        (tl.uint16, "int32", 2**16 - 1),
         (tl.int32, "int64", 2**31 - 1),
         (tl.uint32, "int64", 2**32 - 1),
     ],
     ids=str,
 )
-def test_narrowing(type_, source, last):
-    assert_clean(launch(narrowed, 1, tensor(2**33), ranged(128, 0, last, source), TYPE=type_))
-    fault = first_fault(launch(narrowed, 1, tensor(2**33), ranged(128, 0, last + 1, source), TYPE=type_), "overflow")
+@pytest.mark.parametrize("scale", [1, 16])
+def test_narrowing(type_, source, last, scale):
+    def run(highest):
+        return launch(narrowed, 1, tensor(2**37), ranged(32, 0, highest, source), TYPE=type_, SCALE=scale)
+
+    assert_clean(run(last))
+    fault = first_fault(run(last + 1), "overflow")
     assert last + 1 in [loaded.value for loaded in fault.witness.loaded]
     assert fault.arithmetic.startswith(f"{last + 1:,} as {type_}")
 
@@ -217,3 +223,14 @@ def compiler_tricks(x, index, n, MODE: tl.constexpr):
 )
 def test_compiler_tricks_are_no_faults(mode, index):
     assert_clean(launch(compiler_tricks, 1, tensor(100), index, 49, MODE=mode))
+
+
+@triton.jit
+def distance(x, index, n):
+    for i in range(n):
+        tl.store(x + 50 + (i - tl.load(index + i)) // 3, 1.0)
+
+
+@pytest.mark.parametrize("index", [ranged(20, 1, 90), ranged(20, -5, 90), known([7] * 20)], ids=range(3))
+def test_a_negative_term_in_a_counter_that_the_compiler_widened(index):
+    assert_clean(launch(distance, 1, tensor(100), index, 20))

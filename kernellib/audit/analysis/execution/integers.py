@@ -41,6 +41,17 @@ def view(expr: Expr, word: Word) -> Expr:
     return words.wrap(expr, word)
 
 
+def _extended(expr: Expr, word: Word) -> Expr:
+    """`view`, for an instruction that may fill in zeros above a negative number, to be dropped again later.
+
+    Folded into a plain number, those zeros would look like an overflow at the place where they are dropped.
+    """
+    would_fold = expr.is_per_thread or logic.two_valued(expr) or expr.high < 0
+    if not word.signed and would_fold and word.lowest_intended <= expr.low < 0:
+        return words.unresolved_wrap(expr, word)
+    return view(expr, word)
+
+
 def _excused(expr: Expr) -> Expr:
     """The operand of a mask or a remainder. If it is a hash, its wraps were meant."""
     return machine(expr) if expr.uses & (MULTIPLIED | SCRAMBLED) else expr
@@ -97,7 +108,7 @@ def _add(instruction: Instruction, a: Expr, b: Expr) -> Expr:
 def _mul(instruction: Instruction, a: Expr, b: Expr) -> Expr:
     word = word_of(instruction)
     if "wide" in instruction.modifiers:
-        return multiply(view(a, word), view(b, word))
+        return multiply(_extended(a, word), view(b, word))
     if "hi" not in instruction.modifiers:
         return multiply(_number(a, word), _number(b, word))
     a, b = view(a, word), view(b, word)
@@ -194,11 +205,7 @@ def _shr(instruction: Instruction, a: Expr, b: Expr) -> Expr:
     if word.bits - shift < _SHORTEST_HASH_SHIFT and a.zeros >= shift:
         # A left shift and this one extract a bit field.
         return divide(cast(a, word), 1 << shift)
-    operand = view(a, word)
-    few_values = a.is_per_thread or logic.two_valued(a) or a.high < 0
-    if not word.signed and few_values and word.lowest_intended <= a.low < 0 and 2 * shift < word.bits:
-        # Folded into a plain number, the shifted-in zeros would look like an overflow where they are dropped again.
-        operand = words.unresolved_wrap(a, word)
+    operand = _extended(a, word) if 2 * shift < word.bits else view(a, word)
     hashes = shift >= _SHORTEST_HASH_SHIFT and not word.signed
     return divide(_excused(operand) if hashes else operand, 1 << shift)
 
@@ -281,7 +288,10 @@ def _cvt(instruction: Instruction, a: Expr) -> Expr:
     target, source = Word(instruction.types[0].bits, instruction.types[0].kind == "s"), word_of(instruction)
     if "sat" in instruction.modifiers:
         return minimum(maximum(view(a, source), constant(target.low)), constant(target.high))
-    value = view(a, source) if target.bits > source.bits else field(a, 0, target.bits)
+    if target.bits > source.bits:
+        value = _extended(a, source)
+    else:
+        value = words.without_extensions(field(a, 0, target.bits), target.bits)
     # A result narrower than its register is extended to fill it.
     return view(value, target) if getattr(instruction.operands[0], "bits", 0) > target.bits else value
 

@@ -132,8 +132,7 @@ def load(state: State, instruction: Instruction) -> None:
             value = None if expr is None else Value(expr)
         value = value or Value(state.lost((instruction, i)))
         if destination.bits > word.bits:
-            extend = words.wrap if word.signed else words.cast
-            value = Value(extend(value.expr, word), instruction, (value,))
+            value = Value(words.wrap(value.expr, word), instruction, (value,))
         state.assign(instruction, destination, value)
 
 

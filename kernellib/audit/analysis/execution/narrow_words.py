@@ -16,12 +16,13 @@ from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, rebuil
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.ptx.syntax import Instruction
 
-_UNSIGNED_TYPES = {8: re.compile(r"uint8|unsigned char", re.I), 16: re.compile(r"uint16|unsigned short", re.I)}
-_WRITTEN_MASK = re.compile(r"[&%]")
+# A narrow unsigned type by its name, or a cast to a type that is a parameter of the kernel.
+_WRITTEN_CAST = re.compile(r"uint(8|16|32)|unsigned|\.to\(\s*(?!tl\.)[\w.]+\s*\)", re.I)
+# Any remainder, and an `&` unless it plainly joins two comparisons.
+_WRITTEN_MASK = re.compile(r"%|&(?!\s*\([^()]*[^<>][<>=]=?[^<>][^()]*\))")
 # The mask that stands for a cast gets the line of the cast's first use, which is seldom further on than this.
 _LINES_FROM_CAST_TO_USE = 4
-# The scaling of an index by its element size, up to 16 bytes, is merged into the shifts or the mask.
-_MAX_MERGED_SHIFT = 4
+_NARROW_BITS = (8, 16, 32)
 _LONGEST_DIVISION = 12
 
 
@@ -31,21 +32,23 @@ def written_cast(instruction: Instruction, sources: list[Value]) -> Value | None
         return None
     source, number, type_ = sources[0], sources[1].expr.constant, instruction.types[-1]
     if instruction.opcode == "shr" and type_.kind == "s" and _is(source, "shl") and source.operands[1].expr.is_constant:
+        # A scaling by a power of two that follows the cast shortens the right shift.
         inner, up = source.operands[0], source.operands[1].expr.constant
-        if type_.bits - up in (8, 16, 32) and 0 <= up - number <= _MAX_MERGED_SHIFT and not _divides(inner):
+        if type_.bits - up in _NARROW_BITS and 0 <= up - number <= type_.bits // 4 and not _divides(inner):
             narrowed = view(inner.expr, Word(type_.bits - up, signed=True))
             return Value(narrowed * (1 << (up - number)), instruction, (inner,))
     if instruction.opcode == "and" and number > 0:
         start = trailing_zeros(number)
         bits = number.bit_length() - start
-        is_run = number == ((1 << bits) - 1) << start and start <= min(source.expr.zeros, _MAX_MERGED_SHIFT)
-        if is_run and bits in _UNSIGNED_TYPES and not _divides(source) and _source_casts(instruction, bits):
+        is_run = number == ((1 << bits) - 1) << start and start <= source.expr.zeros
+        if is_run and bits in _NARROW_BITS and not _divides(source) and _source_casts(instruction):
             narrowed = view(divide(source.expr, 1 << start), Word(bits, signed=False))
-            return Value(narrowed * (1 << start), instruction, (source,))
+            scaled = start and source.operands and source.operands[0].expr * (1 << start) is source.expr
+            return Value(narrowed * (1 << start), instruction, source.operands[:1] if scaled else (source,))
     return None
 
 
-def _source_casts(instruction: Instruction, bits: int) -> bool:
+def _source_casts(instruction: Instruction) -> bool:
     """`x.to(uint8)` and `x & 255` compile alike, so only the source text can say which it was."""
     if instruction.location is None:
         return False
@@ -54,7 +57,7 @@ def _source_casts(instruction: Instruction, bits: int) -> bool:
         text = linecache.getline(source.file, line)
         if _WRITTEN_MASK.search(text):
             return False
-        if _UNSIGNED_TYPES[bits].search(text):
+        if _WRITTEN_CAST.search(text):
             return True
     return False
 

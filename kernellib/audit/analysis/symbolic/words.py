@@ -9,7 +9,7 @@ A `cast` atom is the same reduction done on purpose, and has only the machine's 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
+from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo, multiply
 from kernellib.audit.analysis.symbolic.expression import (
     MULTIPLIED,
     SCRAMBLED,
@@ -72,17 +72,31 @@ def wrap(expr: Expr, word: Word) -> Expr:
     expr = _unpacked(expr, word, exact=True)
     if expr.within(word.low, word.high):
         return expr
+    if (truncated := without_extensions(expr, word.bits)) is not expr:
+        return wrap(truncated, word)
+    if (atom := expr.atom) is not None and atom.op == "cast" and atom.data.bits >= word.bits:
+        return cast(expr, word)
     for atom, coefficient in expr.terms:
-        if atom.op in ("cast", "wrap") and atom.data.bits >= word.bits:
-            if atom.op == "wrap" or atom.args[0].within(atom.data.lowest_intended, atom.data.high):
-                return wrap(expr + (atom.args[0] - atom.expr) * coefficient, word)
-            if expr is atom.expr:
-                return cast(expr, word)
         if (shifted := _with_sign_shifted_in(atom, coefficient, word)) is not None:
             return wrap(expr + (shifted - atom.expr) * coefficient, word)
     if expr.within(word.lowest_intended, word.high) or _is_bit_pattern(expr, word):
         return cast(expr, word)
     return unresolved_wrap(expr, word)
+
+
+def without_extensions(expr: Expr, bits: int) -> Expr:
+    """A value with the same low bits. Compilers extend a negative number with zeros if they will cut it down again."""
+    for atom, coefficient in expr.terms:
+        inner = atom.expr
+        if atom.op in ("cast", "wrap") and atom.data.bits >= bits:
+            if atom.op == "wrap" or atom.args[0].within(atom.data.lowest_intended, atom.data.high):
+                inner = without_extensions(atom.args[0], bits)
+        elif atom.op == "mul":
+            factors = tuple(without_extensions(factor, bits) for factor in atom.args)
+            inner = inner if factors == atom.args else multiply(*factors)
+        if inner is not atom.expr:
+            expr += (inner - atom.expr) * coefficient
+    return expr
 
 
 def _with_sign_shifted_in(atom: Atom, coefficient: int, word: Word) -> Expr | None:
