@@ -6,7 +6,7 @@ from dataclasses import replace
 from kernellib.audit.analysis import analyse
 from kernellib.audit.capture import recording
 from kernellib.audit.capture.recording import Captured
-from kernellib.audit.findings import LaunchResult
+from kernellib.audit.findings import Finding, LaunchResult
 from kernellib.audit.ptx import PtxError
 from kernellib.audit.records import Launch
 from kernellib.audit.runs import Request
@@ -29,6 +29,8 @@ class Judge:
     def judge(self, captured: Captured) -> tuple[LaunchResult, Launch]:
         """The result, and the record that it was found on."""
         result = self._analyse(captured.launch)
+        if captured.cautious is not None and any(map(_repeats_a_value, result.findings)):
+            return self.judge(captured.cautious())
         if result.verdict == "undecided" and captured.sampled is not None:
             # A sample proves nothing, but a fault in it is real.
             on_sample = self._analyse(captured.sampled)
@@ -60,6 +62,11 @@ class Judge:
         if len(self._seen) > _MOST_REMEMBERED:
             del self._seen[next(iter(self._seen))]
         return result
+
+
+def _repeats_a_value(finding: Finding) -> bool:
+    loaded = {(it.tensor, it.element, it.value) for it in finding.witness.loaded} if finding.witness else set()
+    return finding.severity == "fault" and len({value for _, _, value in loaded}) < len(loaded)
 
 
 def _storage_addresses(launch: Launch) -> list[int]:

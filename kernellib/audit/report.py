@@ -90,7 +90,12 @@ def make_report(case: str, arch: str, shown: Run, runs: list[Run], search: Searc
     gaps = list(dict.fromkeys(shown.gaps))
     if shown.outcome == "no launch":
         gaps.append(
-            Gap("", "", 0, "No kernel launch was seen. The auditor sees Triton kernels on device='cuda' tensors.")
+            Gap(
+                "",
+                "",
+                0,
+                "No kernel launch was seen. The auditor sees Triton, CuTe DSL and audit.cuda_kernel launches.",
+            )
         )
     notes = list(dict.fromkeys(note for run in (shown, *runs) for note in run.ending.notes))
     if raised := next((run for run in (shown, *runs) if run.ending.error is not None), None):

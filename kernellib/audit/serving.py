@@ -80,7 +80,8 @@ class _Server:
             self.function = self.case.load()
             stand_ins.reseed()
         cases.check_sizes(self.case, self.function, request.sizes)
-        cases.call(self.function, request.sizes)
+        with stand_ins.noting_other_generators():
+            cases.call(self.function, request.sizes)
         for thread in threading.enumerate():
             # An idle pool ends only with the interpreter.
             if not thread.daemon and thread is not threading.current_thread() and "PoolExecutor" not in thread.name:

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,6 +33,7 @@ def install(device: Device, folder: Path) -> None:
         CUTE_DSL_CACHE_DIR=str(folder),
         TVM_FFI_DISABLE_TORCH_C_DLPACK="1",
     )
+    warnings.filterwarnings("ignore", message=".*Cache is disabled as user wants to generate")
     # Without its native shortcut, TVM-FFI asks for each tensor through `to_dlpack`.
     for shortcut in {"__dlpack_c_exchange_api__", "__c_dlpack_exchange_api__"} & set(vars(torch.Tensor)):
         delattr(torch.Tensor, shortcut)

@@ -16,8 +16,11 @@ def submit(launch: Launch, tensors: list[memory.Named], variant: str, config: st
     """Have `launch` analysed. To `tensors` are added those that its parameters reach by address."""
     words = [word for data in launch.parameters for (word,) in struct.iter_unpack("<Q", data[: len(data) // 8 * 8])]
     tensors = tensors + memory.pointed_at(words, tensors)
-    declared, sampled = memory.describe(tensors)
-    on_sample = replace(launch, tensors=sampled) if sampled else None
-    return tensors, recording.current().on_launch(
-        Captured(replace(launch, tensors=declared), on_sample, variant, config)
-    )
+
+    def capture(cautious: bool = True) -> Captured:
+        declared, sampled = memory.describe(tensors, cautious)
+        on_sample = replace(launch, tensors=sampled) if sampled else None
+        fallback = capture if not cautious and memory.has_no_repeats(tensors) else None
+        return Captured(replace(launch, tensors=declared), on_sample, variant, config, fallback)
+
+    return tensors, recording.current().on_launch(capture(cautious=False))

@@ -98,7 +98,13 @@ def _view_at(pointer: int) -> tuple[tuple[str, ...], torch.Tensor] | None:
     return None
 
 
-def describe(tensors: Sequence[Named]) -> tuple[tuple[TensorArgument, ...], tuple[TensorArgument, ...] | None]:
+def has_no_repeats(tensors: Sequence[Named]) -> bool:
+    return any(draw.without_repeats for _, tensor in tensors for draw in shadows.shadow_of(tensor).draws)
+
+
+def describe(
+    tensors: Sequence[Named], cautious: bool
+) -> tuple[tuple[TensorArgument, ...], tuple[TensorArgument, ...] | None]:
     """The arguments of a launch; and the same with samples for contents, if a range among them is only a bound."""
     storages = {storage_address(tensor.untyped_storage(), tensor.dtype): tensor for _, tensor in tensors}
     facts = {address: _integer_facts(tensor) for address, tensor in storages.items()}
@@ -112,7 +118,9 @@ def describe(tensors: Sequence[Named]) -> tuple[tuple[TensorArgument, ...], tupl
     for address, tensor in storages.items():
         known, blank = facts[address], Storage(address, tensor.untyped_storage().nbytes())
         # Two tensors made from one draw, or a draw that Python has acted on, cannot take their values freely.
-        free = all(uses[draw] == 1 and draw.read_at is None for draw in known.draws)
+        free = all(
+            uses[draw] == 1 and draw.read_at is None and not (cautious and draw.without_repeats) for draw in known.draws
+        )
         bounds = known.bounds if free or known.bounds is None else known.bounds.loosened()
         declared[address] = sampled[address] = replace(blank, values=_value_range(bounds, tensor.element_size()))
         if known.sample is not None and (known.exact or bounds is None or not bounds.attained):

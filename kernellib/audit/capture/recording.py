@@ -18,6 +18,8 @@ class CannotFollow(BaseException):
 class Draw:
     """One call that declared a range of integers, such as `randint`."""
 
+    # As in a permutation, where two elements cannot be equal.
+    without_repeats: bool = False
     # Where Python first acted on the sample. From then on, other values may not fit the rest of the run.
     read_at: SourceLine | None = None
     launched_after_read: bool = False
@@ -33,6 +35,8 @@ class Captured:
     variant: str
     # The autotune configuration, if there is a choice.
     config: str | None
+    # Where a tensor holds no value twice, which a range cannot say: the launch with that range as a bound only.
+    cautious: Callable[[], "Captured"] | None = None
 
 
 @dataclass

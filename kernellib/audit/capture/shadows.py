@@ -5,7 +5,7 @@ and bounds, which hold for every possible set. A CPU tensor is its own sample, a
 """
 
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -48,11 +48,13 @@ class Shadow:
     draws: frozenset[Draw] = frozenset()
     # True for each byte that nothing else here describes, while a storage is filled piece by piece.
     holes: torch.Tensor | None = None
+    # Replaced at each write.
+    version: object = field(default_factory=object)
 
     def forget(self) -> None:
         self.has_sample = self.exact = False
         self.copy = self.bounds = self.holes = None
-        self.draws = frozenset()
+        self.draws, self.version = frozenset(), object()
 
 
 _shadows: weakref.WeakKeyDictionary[torch.UntypedStorage, Shadow] = weakref.WeakKeyDictionary()
@@ -114,7 +116,7 @@ def overwrite(tensor: torch.Tensor, facts: Facts) -> None:
         shadow.bounds = bounds if bounds is None or tensor.is_contiguous() else bounds.shuffled()
     else:
         _merge(tensor, shadow, replace(facts, sample=sample, bounds=facts.range()))
-    shadow.bounds_dtype = tensor.dtype
+    shadow.bounds_dtype, shadow.version = tensor.dtype, object()
     shadow.draws |= facts.draws
     if not shadow.has_sample:
         shadow.copy = None

@@ -1,5 +1,6 @@
 """Turns this process into one that believes it has a GPU. There is no way back."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 from kernellib.audit.capture import (
     cute_dsl,
     native_launch,
+    recording,
     torch_cuda,
     torch_library,
     torch_modes,
@@ -41,3 +43,15 @@ def reseed() -> None:
     random.seed(0)
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
+
+
+@contextmanager
+def noting_other_generators() -> Iterator[None]:
+    def state() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    before = state()
+    yield
+    if state() != before:
+        reason = "Values from Python's or numpy's generator count as fixed contents. Only torch's declare a range."
+        recording.current().note(reason)

@@ -213,7 +213,7 @@ def _to_numpy(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if tensor.is_meta or not shadow.has_sample:
             return func(host_reads.read(tensor), *args, **kwargs)
         host_reads.read(tensor)
-        shadow.bounds = None
+        shadow.bounds, shadow.version = None, object()
         return func(tensor, *args, **kwargs)
 
 

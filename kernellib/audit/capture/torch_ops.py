@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernellib.audit.capture import host_reads, recording, shadows
+from kernellib.audit.capture import frames, host_reads, masks, recording, shadows
 from kernellib.audit.capture.bounds import RULES, Bounds, Operand, constant
 from kernellib.audit.capture.recording import Draw
 from kernellib.audit.capture.shadows import Facts
@@ -41,12 +42,15 @@ def run_operator(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
         return op(*args, **kwargs)
     if name in ("_pin_memory", "_assert_async"):
         return args[0].clone() if name == "_pin_memory" else None
-    if name in ("index", "index_put"):
-        args = _without_masks(name, args)
-        inputs = _tensors((args, kwargs))
     if any(tensor.layout != torch.strided for tensor in inputs):
         return op(*args, **kwargs)
-    return _Call(op, name, args, {key: value for key, value in kwargs.items() if key != "pin_memory"}).run()
+    narrowed = masks.narrowed(name, args)
+    if name in ("index", "index_put"):
+        args = _without_masks(name, args)
+    result = _Call(op, name, args, {key: value for key, value in kwargs.items() if key != "pin_memory"}, narrowed).run()
+    if not op._schema.is_mutable:
+        masks.remember(name, args, result)
+    return result
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -81,8 +85,10 @@ def _without_masks(name: str, args: Sequence[Any]) -> Sequence[Any]:
 class _Call:
     """One call of an operator that makes or changes values."""
 
-    def __init__(self, op: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.op, self.name, self.args, self.kwargs = op, name, args, kwargs
+    def __init__(
+        self, op: OpOverload, name: str, args: Sequence[Any], kwargs: dict[str, Any], narrowed: dict[int, Bounds]
+    ) -> None:
+        self.op, self.name, self.args, self.kwargs, self.narrowed = op, name, args, kwargs, narrowed
         given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
         changed = [
             argument for argument in op._schema.arguments if argument.alias_info and argument.alias_info.is_write
@@ -128,12 +134,23 @@ class _Call:
         else:
             result, samples = self._run_on_meta(to_device)
         outputs = self.targets or _tensors(result)
+        if self.name in ("_to_copy", "copy") and outputs[0].dtype in shadows.INTEGERS - {torch.bool}:
+            self._note_a_wrapping_cast(self.args[self.name == "copy"], outputs[0].dtype)
         if self.name in _CHOOSES and not self.exact and any(bound and bound.attained for bound in bounds):
-            self.draws |= {Draw()}
+            self.draws |= {Draw(without_repeats=True)}
         for place, output in enumerate(outputs):
             sample = samples[place] if place < len(samples) and self.name not in _UNINITIALISED else None
             shadows.overwrite(output, self._facts(output, sample, bounds[place] if place < len(bounds) else None))
         return result
+
+    def _note_a_wrapping_cast(self, source: Any, dtype: torch.dtype) -> None:
+        bounds = self.facts[id(source)].range() if id(source) in self.facts and source.dtype != dtype else None
+        if bounds is not None and shadows.fitted(bounds, dtype) is None:
+            where = frames.user_line()
+            recording.current().note(
+                f"torch's own cast to {dtype} at {Path(where.file).name}:{where.line} may wrap. "
+                "That is not audited: kernels are checked on the values after it."
+            )
 
     def _stays_on_cpu(self, to_device: bool) -> bool:
         if to_device or any(tensor.is_meta for tensor in self.inputs):
@@ -246,7 +263,11 @@ class _Call:
 
     def _operand(self, tensor: torch.Tensor) -> Operand:
         facts = self.facts.get(id(tensor), Facts())
-        return Operand(facts.range(), tuple(tensor.shape), tensor.is_floating_point() and not facts.exact)
+        return Operand(
+            self.narrowed.get(id(tensor)) or facts.range(),
+            tuple(tensor.shape),
+            tensor.is_floating_point() and not facts.exact,
+        )
 
     def _facts(self, output: torch.Tensor, sample: torch.Tensor | None, bounds: Bounds | None) -> Facts:
         if sample is not None and output.is_floating_point() and not self.has_samples:
@@ -259,7 +280,7 @@ class _Call:
             bounds = bounds.loosened()
         draws = self.draws
         if self.random and output.dtype in shadows.INTEGERS:
-            draws |= {Draw()}
+            draws |= {Draw(without_repeats=self.name == "randperm")}
         if bounds is not None and not self.exact and output.numel():
             sample = self._at_its_extremes(output, sample, bounds)
         facts = Facts(sample, self.exact and sample is not None, bounds, draws)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 
 from kernellib.audit.records import ValueRange
 from tests.audit.kernels import cloned, copy, gathered, look
@@ -110,6 +112,13 @@ RANGED = {
     "scatter_add": (lambda d: draw(d).scatter_add_(0, draw(d, 0, 2), draw(d)), False),
     "tensor clamp": (lambda d: torch.minimum(draw(d), draw(d, 0, 3)), False),
     "inverse": (lambda d: empty(5, d).scatter_(0, torch.randperm(5, device=d), torch.arange(5, device=d)), False),
+    "stale mask": (lambda d: torch.where((x := draw(d)) < 0, 0, x.sub_(5)), False),
+    "mask of another view": (lambda d: torch.where((x := draw(d))[:3] < 0, 0, x[3:]), False),
+    "mask changed": (lambda d: (x := draw(d)).masked_fill((x < 0).logical_not_(), 0), False),
+    **{
+        f"where {test}": (lambda d, test=test: torch.where(getattr(x := draw(d), test)(-3), x, 2), False)
+        for test in ("le", "gt", "eq", "ne")
+    },
     "bits": (lambda d: draw(d) & 5, False),
 }
 
@@ -212,6 +221,37 @@ def test_the_sample_of_a_choice_reaches_the_top_of_its_range(run_case):
 def test_a_range_that_is_only_a_bound_gives_no_false_fault(run_case):
     run = run_case(lambda: gathered((x := draw("cuda")) - x, 1), "undecided")
     assert "One sample" in run.ending.notes[0]
+
+
+@pytest.mark.parametrize(
+    "without_padding",
+    [
+        lambda x: torch.where(x < 0, 0, x),
+        lambda x: torch.where(x != -1, x, 0),
+        lambda x: x.masked_fill(x == -1, 0),
+        lambda x: changed(x, lambda x: x.__setitem__(x < 0, 0)),
+        lambda x: x[x >= 0],
+    ],
+)
+def test_padding_that_the_host_removes_is_gone(run_case, without_padding):
+    run_case(lambda: gathered(without_padding(draw("cuda", -1, 10)), 10), "clean")
+    run_case(lambda: gathered(without_padding(draw("cuda", -1, 10)), 9), "fault")
+
+
+@triton.jit
+def at_sum_of_two(x, index):
+    tl.store(x + tl.load(index) + tl.load(index + 1), 0)
+
+
+def test_no_witness_repeats_a_value_of_a_permutation(run_case):
+    run_case(lambda: at_sum_of_two[(1,)](empty(14), torch.randperm(8, device="cuda")), "undecided")
+    run_case(lambda: at_sum_of_two[(1,)](empty(14), draw("cuda", 0, 8)), "fault")
+
+
+def test_the_report_notes_values_that_it_takes_as_they_come(run_case):
+    assert "may wrap" in run_case(lambda: look[(1,)](torch.tensor([2**32 + 4]).int().cuda())).ending.notes[0]
+    assert "numpy" in run_case(lambda: look[(1,)](torch.tensor(np.random.randint(9)).cuda())).ending.notes[0]
+    assert not run_case(lambda: look[(1,)](draw("cuda").int())).ending.notes
 
 
 def test_two_tensors_from_one_draw_are_not_independent(run_case):
