@@ -2,6 +2,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from typing import NamedTuple
+
 import pytest
 import torch
 import triton
@@ -11,7 +13,7 @@ from triton.compiler import ASTSource
 
 import kernellib
 from kernellib.ops._launch.interpreter import interpret
-from kernellib.ops._launch.operation import choose_backend
+from kernellib.ops._launch.operation import Operation, choose_backend
 
 CPU = torch.device("cpu")
 
@@ -49,6 +51,30 @@ def test_backend_nests_ends_on_error_and_stays_in_its_thread():
         with ThreadPoolExecutor() as other:
             assert other.submit(choose_backend, CPU, "cute").result() == "reference"
     assert choose_backend(torch.device("cuda"), "cute") == "cute"
+
+
+def test_a_plan_is_made_once_for_each_layout():
+    class Pair(NamedTuple):
+        source: torch.Tensor
+        target: torch.Tensor
+
+    class Options(NamedTuple):
+        factor: float
+
+    planned = []
+
+    def plan(call, options):
+        planned.append(call.source.stride())
+        return lambda source, target: target.copy_(source * options.factor)
+
+    scale = Operation("test_scale", Pair, Options, ["target"], plan, check_contents=None)
+    square = torch.ones(2, 2)
+    for _ in range(3):
+        scale((square, square), (2.0,))
+        scale((square.clone().T, square), (1.0,))
+        scale((square.clone(), square), (1.0,))
+    assert planned == [(2, 1), (1, 2), (2, 1)]
+    assert square.tolist() == [[8, 8], [8, 8]]
 
 
 def test_unknown_backend():

@@ -56,12 +56,15 @@ class DecodeOptions(NamedTuple):
     max_splits: int
 
 
-def key_bits(mse_bits: int, key_fp8: bool) -> int:
-    if key_fp8:
-        return FP8_BITS
-    if mse_bits not in (3, 4):
+def slot_options(mse_bits: int, key_packed_size: int, value_quant_bits: int, key_fp8: bool) -> tuple[int, int, int]:
+    """Checked at every call, because 4.0 would pass for 4 in the cache of plans."""
+    if not (key_fp8 or (isinstance(mse_bits, int) and mse_bits in (3, 4))):
         raise ValueError(f"mse_bits is {mse_bits!r}; expected 3 or 4, or key_fp8=True")
-    return mse_bits
+    if not (isinstance(value_quant_bits, int) and value_quant_bits in (3, 4)):
+        raise ValueError(f"value_quant_bits is {value_quant_bits!r}; expected 3 or 4")
+    if not isinstance(key_packed_size, int):
+        raise ValueError(f"key_packed_size is {key_packed_size!r}; expected an int")
+    return FP8_BITS if key_fp8 else mse_bits, key_packed_size, value_quant_bits
 
 
 def check_store(call: StoreTensors, options: StoreOptions) -> SlotFormat:
@@ -129,8 +132,6 @@ def _check_cache(checks: TensorChecks, first: str, cache: Tensor, options: Store
     slot = SlotFormat(checks.sizes["D"], options.key_bits, options.value_bits)
     if slot.head_size not in HEAD_SIZES:
         raise ValueError(f"{first} has head size {slot.head_size}; expected 64, 128 or 256")
-    if slot.value_bits not in (3, 4):
-        raise ValueError(f"value_quant_bits is {slot.value_bits!r}; expected 3 or 4")
     if options.key_packed_size != slot.values_at:
         raise ValueError(
             f"key_packed_size is {options.key_packed_size!r}; "

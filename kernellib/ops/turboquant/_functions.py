@@ -36,7 +36,7 @@ def triton_turboquant_store(
         value_quant_bits: 3 or 4.
     """
     tables = (None, None) if key_fp8 else (PiT, midpoints)
-    options = (_arguments.key_bits(mse_bits, key_fp8), key_packed_size, value_quant_bits)
+    options = _arguments.slot_options(mse_bits, key_packed_size, value_quant_bits, key_fp8)
     _store((key, value, kv_cache, slot_mapping, *tables), options)
 
 
@@ -64,9 +64,9 @@ def triton_turboquant_decode_attention(
 
     Args:
         query: [B, Hq, D], fp16, bf16 or fp32. Hq is a multiple of the cache's Hk.
-        block_table: [B, max_blocks], int32 or int64. Entries beyond a request's length may hold anything. Within it,
+        block_table: [>= B, max_blocks], int32 or int64. Entries past a request's length may hold anything. Within it,
             a negative one gives that request zeros, and one past the cache's end gives NaN.
-        seq_lens: [B]. 0 or less gives zeros, and more than the table has room for gives NaN.
+        seq_lens: [>= B]. 0 or less gives zeros, and more than the table has room for gives NaN.
         Pi, PiT: fp32 [D, D], the rotation and, optionally, its transpose. centroids: fp32 [2 ** mse_bits].
         norm_correction: scale each key's centroids back to length 1.
         mid_o_buf: fp32 [>= B, >= Hq, >= max_num_kv_splits, D + 1], scratch.
@@ -89,6 +89,7 @@ def triton_turboquant_decode_attention(
         check_is_tensor("Pi", Pi)
         PiT = Pi.transpose(0, -1)
     batch, heads, head_size = query.shape
+    block_table, seq_lens = _first_rows(block_table, batch), _first_rows(seq_lens, batch)
     partial_shape = (batch, heads, max_num_kv_splits, head_size + 1)
     partial = _buffer("mid_o_buf", mid_o_buf, partial_shape, torch.float32, query, buf_holder)
     lse = _buffer("lse_buf", lse_buf, (batch, heads), torch.float32, query, buf_holder)
@@ -96,12 +97,17 @@ def triton_turboquant_decode_attention(
     if output is None:
         output = torch.empty_like(query, memory_format=torch.contiguous_format)
     tables = (None, None) if key_fp8 else (PiT, centroids)
-    slot = (_arguments.key_bits(mse_bits, key_fp8), key_packed_size, value_quant_bits)
+    slot = _arguments.slot_options(mse_bits, key_packed_size, value_quant_bits, key_fp8)
     _decode(
         (query, kv_cache, block_table, seq_lens, *tables, partial, output, lse),
         (*slot, float(scale), bool(norm_correction), max_num_kv_splits),
     )
     return output
+
+
+def _first_rows(tensor: Tensor, batch: int) -> Tensor:
+    """A server keeps these for its largest batch. Anything else that is wrong gets its error from the checks."""
+    return tensor[:batch] if isinstance(tensor, Tensor) and tensor.ndim and tensor.shape[0] > batch else tensor
 
 
 def _buffer(

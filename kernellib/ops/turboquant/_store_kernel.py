@@ -116,6 +116,7 @@ def turboquant_store_kernel(
     step = tl.maximum((tl.max(value, 1)[:, None] - minimum) / TOP_CODE, MIN_STEP)
     codes = tl.minimum(tl.maximum((value - minimum) / step + 0.5, 0.0), TOP_CODE)
     _store_codes(slot_ptr + VALUES_AT // 2, codes, live, VALUE_BITS)
+    step += tl.sum(value * 0.0, 1)[:, None]  # min and max skip a NaN, and it must not vanish.
     field = tl.arange(0, 2)[None, :]
     step_ptr = slot_ptr + (VALUES_AT // 2 + D * VALUE_BITS // 16)
     tl.store(step_ptr + field, half_bits(tl.where(field == 0, step, minimum)).to(tl.uint16), live)

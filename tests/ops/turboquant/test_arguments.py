@@ -21,6 +21,7 @@ BAD_FORMAT = {
     "expected a last stride of 1": {"kv_cache": torch.zeros(6, 16, 2, 268, dtype=torch.uint8)[..., ::2]},
     "mse_bits is 2; expected 3 or 4": {"mse_bits": 2},
     "value_quant_bits is 8; expected 3 or 4": {"value_quant_bits": 8},
+    "value_quant_bits is 4.0": {"value_quant_bits": 4.0},
     "key_packed_size is 66; expected 128 for 8-bit keys of size 128": {"key_fp8": True},
     "PiT has shape [64, 64]; expected [D=128, D=128]": {"PiT": torch.eye(64)},
     "PiT has dtype torch.float16": {"PiT": PRESET.rotation.half()},

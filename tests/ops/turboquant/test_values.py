@@ -170,10 +170,11 @@ def test_large_and_small_numbers(backend, device, key_scale, value_scale, query_
 @every_backend
 @pytest.mark.parametrize("field", [0, 1], ids=["key", "value"])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_a_number_beyond_fp16_spoils_only_its_own_heads(backend, device, field, sign):
+@pytest.mark.parametrize("number", [-1e6, torch.nan])
+def test_a_number_beyond_fp16_spoils_only_its_own_heads(backend, device, field, sign, number):
     preset, (query, cache, table, lengths) = make_requests("4bit_nc", [5, 5], device=device)
     token = torch.randn(2, 1, 2, 128, device=device).bfloat16()
-    token[field, 0, 1, 7] = -1e6
+    token[field, 0, 1, 7] = number
     with kernellib.backend(backend):
         preset.store(*token, cache, table[0, :1] * 16)
         finite = preset.decode(sign * query, cache, table, lengths).isfinite().all(-1)
@@ -191,6 +192,11 @@ def test_buffers_are_used_and_a_holder_replaces_small_ones(backend, device):
     assert not output[2:].any()
     shapes = {name: tuple(buffer.shape) for name, buffer in vars(holder).items()}
     assert shapes == {"_tq_mid_o_buf": (2, 4, 32, 129), "_tq_lse_buf": (2, 4)}
+
+
+def test_table_and_lengths_may_have_rows_to_spare():
+    preset, (query, *paged) = make_requests("k8v4", [3, 9])
+    assert torch.equal(preset.decode(query[:1], *paged), preset.decode(query, *paged)[:1])
 
 
 @every_backend
