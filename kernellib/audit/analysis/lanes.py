@@ -55,10 +55,10 @@ def trace(
         values = {p.atom: index for p, index in zip(execution.programs, program, strict=True) if p.atom}
         passes = _choose_passes(group[0], values, loaded, [*iterations, *[0] * (len(access.loops) - len(iterations))])
         fixed = _fixed(values, loaded)
-        lanes = {lane for member in group for lane in _lanes(launch, member, fixed)}
+        lanes = [lane for member in group for lane in _lanes(launch, member, fixed)]
     tensor = group[0].tensor
     start, end = (offset // tensor.itemsize for offset in storage_extent(tensor))
-    ordered = tuple(sorted(lanes, key=lambda lane: (lane.intended_offset, lane.thread, lane.state)))
+    ordered = tuple(sorted(lanes, key=lambda lane: (lane.intended_offset, lane.state, lane.thread)))
     return LaneTrace(access, program, passes, ordered, start, end, tensor.itemsize)
 
 
