@@ -52,6 +52,8 @@ class Overflow:
     reader: Instruction | None
     # From the culprit to the reader, the first that has a source line of its own.
     blamed: Instruction | None
+    # Whether the compiler moved the operation, so that `blamed` is only a use of it.
+    displaced: bool = False
 
 
 def find_overflow(roots: Sequence[Value], replay: Replay, loops: Collection[SourceLine] = ()) -> Overflow | None:
@@ -112,9 +114,9 @@ def _first_to_overflow(
     operands = [] if step.value.read else step.operands
     products = {i: factors for i, operand in enumerate(operands) if (factors := _factors(operand, replay))}
     values = tuple(replay.intended(operand.expr) for operand in operands)
-    return Overflow(
-        word, replay.intended(step.expr), narrows and not invented, instruction, values, products, reader, blamed
-    )
+    narrowed, displaced = narrows and not invented, invented or location is None or not location.exact
+    exact = replay.intended(step.expr)
+    return Overflow(word, exact, narrowed, instruction, values, products, reader, blamed, displaced)
 
 
 def _factors(step: Step, replay: Replay) -> tuple[int, int] | None:

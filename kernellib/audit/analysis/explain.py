@@ -1,11 +1,9 @@
 """Turn witnesses and doubts into findings that a person can read."""
 
-import linecache
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernellib.audit.analysis import blame
+from kernellib.audit.analysis import blame, source_text
 from kernellib.audit.analysis.execution.results import UNBOUNDED, LoopBound, MemoryAccess, Pass, Value
 from kernellib.audit.analysis.geometry import storage_extent
 from kernellib.audit.analysis.proof.replay import Replay
@@ -18,7 +16,6 @@ from kernellib.audit.ptx.syntax import Instruction, Location
 from kernellib.audit.records import Launch, SourceLine
 
 _MAX_LOADED_VALUES = 8
-_WIDE_TYPE = re.compile(r"int64|long long|size_t", re.I)
 _NOUNS = {"load": "load from", "store": "store to", "atomic": "atomic update of"}
 _VERBS = {"load": "reads", "store": "writes", "atomic": "updates"}
 
@@ -149,23 +146,33 @@ class Explainer:
         if overflow is None:
             return replace(finding, message=f"Integer arithmetic wraps, so {effect}.", advice="Widen it to int64.")
         what = f"A value is narrowed to {overflow.word}" if overflow.narrowed else f"{overflow.word} arithmetic wraps"
-        finding = replace(
-            finding, message=f"{what}, so {effect}.", advice=self._advice(overflow), arithmetic=_arithmetic(overflow)
+        message, location = (
+            f"{what}, so {effect}.",
+            Location(SourceLine(finding.file, finding.line), finding.inlined_at),
         )
-        if overflow.blamed is None or overflow.blamed.location is None:
-            return finding
-        location = overflow.blamed.location
-        if not (overflow.culprit and overflow.culprit.location and overflow.culprit.location.exact):
-            unsure = "The compiler kept no line for the operation, which may be further up."
-            finding = replace(finding, message=f"{finding.message} {unsure}")
-        return replace(finding, file=location.source.file, line=location.source.line, inlined_at=location.inlined_at)
+        if overflow.blamed is not None and overflow.blamed.location is not None:
+            location = overflow.blamed.location
+        source = location.source
+        if overflow.displaced and (product := source_text.product_used_by(source)):
+            source = product
+        elif overflow.culprit and overflow.culprit.location and not overflow.culprit.location.exact:
+            message += " The compiler kept no line for the operation, which may be further up."
+        return replace(
+            finding,
+            file=source.file,
+            line=source.line,
+            inlined_at=location.inlined_at,
+            message=message,
+            advice=self._advice(overflow, source),
+            arithmetic=_arithmetic(overflow),
+        )
 
-    def _advice(self, overflow: blame.Overflow) -> str:
+    def _advice(self, overflow: blame.Overflow, blamed: SourceLine) -> str:
         if overflow.narrowed:
             return f"Keep the value in a type wider than {overflow.word}."
         wider = "int64" if overflow.word.bits >= 32 else "int32"
         advice = f"Widen an operand to {wider} before this operation."
-        if line := _late_cast(*(location_of(i, self._launch).source for i in (overflow.blamed, overflow.reader))):
+        if line := source_text.late_cast(blamed, location_of(overflow.reader, self._launch).source):
             return f"{advice} The cast on line {line} comes too late: the value has already wrapped."
         return f"{advice} A cast of its result comes too late."
 
@@ -211,22 +218,11 @@ def _bounds_advice(access: MemoryAccess, witness: Witness, landing: Landing) -> 
     if witness.loaded:
         index = witness.loaded[0].tensor
         return f"Check the values of {index} against the size of {access.tensor.name}, or mask the lanes outside it."
-    if access.mask.is_per_thread:
-        return f"Mask the {access.operation} against the size of {access.tensor.name}."
-    return f"The mask lets this lane through. Check that it covers every axis of {access.tensor.name}, and the strides."
-
-
-def _late_cast(blamed: SourceLine, reader: SourceLine) -> int | None:
-    """The line that widens the wrapped value, if the source has one. In PTX it looks like any extension."""
-    text = linecache.getline(blamed.file, blamed.line)
-    if _WIDE_TYPE.search(text):
-        return blamed.line
-    assigned = re.match(r"\s*(?:\w+ )?(\w+) *[-+*]?=", text)
-    for line in range(blamed.line + 1, reader.line + 1) if assigned and reader.file == blamed.file else ():
-        later = linecache.getline(blamed.file, line)
-        if assigned and _WIDE_TYPE.search(later) and re.search(rf"\b{assigned[1]}\b", later):
-            return line
-    return None
+    # One mask on the flat offset would keep the lane inside the tensor, and let it spill into the next row.
+    tensor = access.tensor
+    return (
+        f"Mask each index of the {name_of(access)} against the size of its own axis; the shape is {list(tensor.shape)}."
+    )
 
 
 def _arithmetic(overflow: blame.Overflow) -> str:

@@ -31,11 +31,11 @@ def walk(x, n_rows, stride, MODE: tl.constexpr):
             tl.store(x + start + offsets, 1.0)
 
 
-@pytest.mark.parametrize(("mode", "text"), [("offset", "offsets += stride"), ("counter", "start + offsets")])
+@pytest.mark.parametrize(("mode", "text"), [("offset", "offsets += stride"), ("counter", "start = row * stride")])
 def test_a_late_iteration_wraps(mode, text):
     assert_clean(launch(walk, 1, tensor(2**33), 2**21, 1024, MODE=mode))
     fault = first_fault(launch(walk, 1, tensor(2**33), 2**22, 1024, MODE=mode), "overflow")
-    assert text in blamed_text(fault) or "row * stride" in blamed_text(fault)
+    assert text in blamed_text(fault)
     assert [(i.loop.line, i.index) for i in fault.witness.iterations] == [(line_with(walk, "for row"), 2**21)]
 
 

@@ -202,6 +202,25 @@ def test_a_remainder_does_not_excuse_a_stride():
 
 
 @triton.jit
+def channel(bias, n_channels):
+    position = tl.program_id(0).to(tl.uint32) * 1024 + tl.arange(0, 1024).to(tl.uint32)
+    tl.store(bias + position % n_channels.to(tl.uint32), 1.0)
+
+
+@triton.jit
+def polynomial_hash(x, keys, n):
+    key = tl.load(keys + tl.arange(0, 32)).to(tl.uint32)
+    tl.store(x + (key * 31 + 7) % n.to(tl.uint32), 1.0)
+
+
+def test_an_unsigned_remainder_excuses_a_hash_but_not_a_position():
+    assert_clean(launch(polynomial_hash, 1, tensor(3072), ranged(32, 0, 2**31 - 1), 3072))
+    assert_clean(launch(channel, 2**22, tensor(3072), 3072))
+    assert_clean(launch(channel, 2**23, tensor(4096), 4096))
+    assert first_fault(launch(channel, 2**22 + 1, tensor(3072), 3072), "overflow").landing.inside_storage
+
+
+@triton.jit
 def compiler_tricks(x, index, n, MODE: tl.constexpr):
     lane = tl.arange(0, 128)
     value = tl.load(index + lane)

@@ -57,6 +57,14 @@ def _excused(expr: Expr) -> Expr:
     return machine(expr) if expr.uses & (MULTIPLIED | SCRAMBLED) else expr
 
 
+def _excused_dividend(expr: Expr) -> Expr:
+    """Unsigned arithmetic on data before a remainder is hashing whatever its multiplier. On a position it is not."""
+    for atom, _ in expr.terms:
+        if atom.op == "wrap" and not atom.data.signed and words.multiplies_data(atom.args[0]):
+            return machine(expr)
+    return _excused(expr)
+
+
 def _number(expr: Expr, word: Word) -> Expr:
     return cast(expr, Word(word.bits, signed=True)) if packed(expr) else expr
 
@@ -94,8 +102,8 @@ def _with_remainders(expr: Expr, word: Word) -> Expr:
                 congruent += (inner.args[0] - inner.expr) * c
         candidate = rest + congruent * scale - modulo(dividend, divisor) * scale
         if candidate.high - candidate.low < expr.high - expr.low:
-            unsigned = any(inner.op == "wrap" and not inner.data.signed for inner, _ in dividend.terms)
-            return _with_remainders(machine(candidate) if unsigned else _excused(candidate), word)
+            hashed = _excused_dividend(dividend) is not dividend
+            return _with_remainders(machine(candidate) if hashed else candidate, word)
     return expr
 
 
@@ -129,8 +137,7 @@ def _div(instruction: Instruction, a: Expr, b: Expr) -> Expr:
 
 def _rem(instruction: Instruction, a: Expr, b: Expr) -> Expr:
     word = word_of(instruction)
-    dividend = _excused(view(a, word)) if word.signed else machine(view(a, word))
-    return arithmetic.truncating_remainder(dividend, view(b, word))
+    return arithmetic.truncating_remainder(_excused_dividend(view(a, word)), view(b, word))
 
 
 def _extreme(instruction: Instruction, a: Expr, b: Expr) -> Expr:

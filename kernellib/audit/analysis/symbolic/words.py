@@ -17,6 +17,7 @@ from kernellib.audit.analysis.symbolic.expression import (
     ZERO,
     Atom,
     Expr,
+    atoms_in,
     constant,
     make,
     remembered,
@@ -137,6 +138,16 @@ def note_literal(value: int) -> None:
 
 def has_hash_multiplier(expr: Expr) -> bool:
     return any(c % multiplier == 0 for multiplier in remembered("multipliers", set) for _, c in expr.terms)
+
+
+def multiplies_data(expr: Expr) -> bool:
+    """Whether it has a large odd factor, or any odd factor on something that was loaded or has no closed form."""
+    for atom, coefficient in expr.terms:
+        odd_part = abs(coefficient) >> trailing_zeros(coefficient)
+        is_data = any(inner.op in ("load", "lookup", "unknown") for inner in atoms_in([atom.expr]))
+        if odd_part >= _SMALLEST_HASH_MULTIPLIER or (is_data and (odd_part > 1 or atom.op in ("mul", "unknown"))):
+            return True
+    return False
 
 
 def _marks(expr: Expr) -> int:
