@@ -28,7 +28,7 @@ def source(definition: Any, start: str = "", stop: str = "") -> Fragment:
     return _code(textwrap.dedent("".join(lines[first : last + 1])), "python", first_number + first)
 
 
-def diff(before: str, after: str, context: int) -> Fragment:
+def diff(before: str, after: str, context: int = 2) -> Fragment:
     lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=context)
     return _code("\n".join(list(lines)[3:]), "diff")
 
