@@ -254,3 +254,22 @@ def test_steps_that_grow_or_recur(growing):
     assert_clean(launch(uneven_steps, 1, tensor(last + 1), 5000, 1000, GROWING=growing))
     first_fault(launch(uneven_steps, 1, tensor(last), 5000, 1000, GROWING=growing), "out-of-bounds")
     first_fault(launch(uneven_steps, 1, tensor(2**50), 10**7, 1000, GROWING=growing), "overflow")
+
+
+@triton.jit
+def big_steps(x, n, stride, POINTER: tl.constexpr):
+    step = 64 * stride
+    offsets = tl.arange(0, 32)
+    for _ in range(n):
+        tl.store(x + offsets, 1.0)
+        if POINTER:
+            x += step
+        else:
+            offsets += step
+
+
+@pytest.mark.parametrize("pointer", [True, False])
+def test_a_step_that_had_already_wrapped_is_blamed(pointer):
+    fault = first_fault(launch(big_steps, 1, tensor(2**33), 2, 2**25, POINTER=pointer), "overflow")
+    assert blamed_text(fault) == "step = 64 * stride"
+    assert fault.arithmetic.startswith("33,554,432 x 64 = ")

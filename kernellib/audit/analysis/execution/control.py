@@ -14,7 +14,7 @@ from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.execution.trips import MAX_PASSES, count_trips
 from kernellib.audit.analysis.proof.cases import refute
 from kernellib.audit.analysis.proof.solver import Solver
-from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, ZERO, Atom, Expr, constant, symbol
+from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, WRAP, ZERO, Atom, Expr, constant, symbol
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import intended, substitution
 from kernellib.audit.ptx.flow import Block, Loop
@@ -173,7 +173,8 @@ class _LoopRun:
             counter,
             lambda r, low, high: self._invent(r.register, counter.expr, low, high),
         )
-        values = {r.register: _carried(form, initial[r.register], ends[r.register]) for r, form in forms.items()}
+        varying = provisional.uses + sum(drift.uses for drift in drifts.values())
+        values = {r.register: _carried(f, initial[r.register], ends[r.register], varying) for r, f in forms.items()}
         reached = _reached(rename(trips.repeats), counter, self._path)
         refined = [r for r in forms if r in solution.unsolved or r in solution.lagging]
         frame = Frame(counter, all_of([self._path, reached]), math.lcm(*solution.cycle_lengths))
@@ -252,9 +253,16 @@ def _reached(repeats: Expr, counter: Atom, path: Expr) -> Expr:
     return any_of([first, before])
 
 
-def _carried(form: Expr, start: Value, end: Value) -> Value:
-    """A wrap in the sum so far is blamed on the instruction that advances the variable."""
-    return Value(form, end.instruction, (start, Value(form - start.expr)))
+def _carried(form: Expr, start: Value, end: Value, varying: int) -> Value:
+    """A wrap in the sum so far is blamed on the instruction that advances the variable, unless the step had wrapped."""
+    steps = (operand for operand in end.operands if not operand.expr.uses & varying)
+    wrapped = tuple(step for step in steps if step.expr.uses & WRAP or _is_beyond_32_bits(step, end))
+    return Value(form, end.instruction, (start, Value(form - start.expr, None, wrapped)))
+
+
+def _is_beyond_32_bits(step: Value, end: Value) -> bool:
+    is_narrow = end.instruction is not None and any(type_.bits <= 32 for type_ in end.instruction.types)
+    return is_narrow and not step.expr.within(-1 << 31, (1 << 31) - 1)
 
 
 def _signature(stores: list | None) -> list | None:
