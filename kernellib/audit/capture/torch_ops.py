@@ -135,7 +135,7 @@ class _Call:
             result, samples = self._run_on_meta(to_device)
         outputs = self.targets or _tensors(result)
         if self.name in ("_to_copy", "copy") and outputs[0].dtype in shadows.INTEGERS - {torch.bool}:
-            self._note_a_wrapping_cast(self.args[self.name == "copy"], outputs[0].dtype)
+            self._doubt_a_wrapping_cast(self.args[self.name == "copy"], outputs[0].dtype)
         if self.name in _CHOOSES and not self.exact and any(bound and bound.attained for bound in bounds):
             self.draws |= {Draw(without_repeats=True)}
         for place, output in enumerate(outputs):
@@ -143,13 +143,14 @@ class _Call:
             shadows.overwrite(output, self._facts(output, sample, bounds[place] if place < len(bounds) else None))
         return result
 
-    def _note_a_wrapping_cast(self, source: Any, dtype: torch.dtype) -> None:
+    def _doubt_a_wrapping_cast(self, source: Any, dtype: torch.dtype) -> None:
         bounds = self.facts[id(source)].range() if id(source) in self.facts and source.dtype != dtype else None
         if bounds is not None and shadows.fitted(bounds, dtype) is None:
-            where = frames.user_line()
+            # As data the wrapped values are harmless. As an index they must not be proved right.
+            self.exact, where = False, frames.user_line()
             recording.current().note(
                 f"torch's own cast to {dtype} at {Path(where.file).name}:{where.line} may wrap. "
-                "That is not audited: kernels are checked on the values after it."
+                "Its result counts as any value of that type."
             )
 
     def _stays_on_cpu(self, to_device: bool) -> bool:

@@ -54,7 +54,6 @@ EXACT = {
     "from floats": lambda d: torch.tensor([0.5, 9.5, 2.0], device=d).ceil().argsort(),
     "from scalars": lambda d: torch.tensor([torch.tensor(4, device=d), 5], device=d),
     "round trip": lambda d: (torch.arange(3, device=d).cpu() + 1).to(d),
-    "wrapping cast": lambda d: torch.tensor([2**31], device=d).int(),
     "bytes": lambda d: changed(torch.ones(2, device=d).int(), lambda x: x.view(torch.uint8)[1].fill_(1)),
     "data": lambda d: changed(torch.arange(3, device=d), lambda x: x.data.add_(1)),
     "foreach": lambda d: changed(torch.arange(3, device=d), lambda x: torch._foreach_add_([x], 2)),
@@ -246,6 +245,11 @@ def at_sum_of_two(x, index):
 def test_no_witness_repeats_a_value_of_a_permutation(run_case):
     run_case(lambda: at_sum_of_two[(1,)](empty(14), torch.randperm(8, device="cuda")), "undecided")
     run_case(lambda: at_sum_of_two[(1,)](empty(14), draw("cuda", 0, 8)), "fault")
+
+
+def test_an_index_that_torch_has_wrapped_is_not_proved(run_case):
+    run_case(lambda: gathered(torch.tensor([2**32 + 4]).int().cuda(), 10), "undecided")
+    run_case(lambda: gathered(torch.tensor([2**32 - 4], device="cuda").int(), 10), "fault")
 
 
 def test_the_report_notes_values_that_it_takes_as_they_come(run_case):
