@@ -253,3 +253,25 @@ def distance(x, index, n):
 @pytest.mark.parametrize("index", [ranged(20, 1, 90), ranged(20, -5, 90), known([7] * 20)], ids=range(3))
 def test_a_negative_term_in_a_counter_that_the_compiler_widened(index):
     assert_clean(launch(distance, 1, tensor(100), index, 20))
+
+
+@triton.jit
+def scaled_remainder(x, start):
+    position = start + tl.program_id(0) * 32 + tl.arange(0, 32)
+    tl.store(x + position % 64 * 48, 1.0)
+
+
+@pytest.mark.parametrize("n_programs", [1, 2**24])
+def test_a_mask_that_the_compiler_shortened(n_programs):
+    assert_clean(launch(scaled_remainder, n_programs, tensor(64 * 48), 2**30))
+
+
+@triton.jit
+def guarded_remainder(x, stride):
+    slot = (tl.program_id(0) * stride + tl.arange(0, 32)) % 1000
+    tl.store(x + slot, 1.0, slot >= 0)
+
+
+def test_a_wrap_that_turns_a_remainder_negative_and_so_masks_it():
+    assert_clean(launch(guarded_remainder, 2, tensor(1000), 2**30))
+    assert "should be live" in first_fault(launch(guarded_remainder, 3, tensor(1000), 2**30), "overflow").message

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from kernellib.audit.analysis.execution import halves, integers, narrow_words, warps
 from kernellib.audit.analysis.execution import memory_instructions as memory
+from kernellib.audit.analysis.execution.comparisons import compare
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
 from kernellib.audit.analysis.execution.paths import choose
 from kernellib.audit.analysis.execution.results import Value
@@ -74,7 +75,8 @@ def _arithmetic(state: State, instruction: Instruction) -> bool:
     if idiom := joined or narrow_words.written_cast(instruction, sources):
         state.assign(instruction, instruction.operands[0], idiom)
         return True
-    result = integers.compute(instruction, [source.expr for source in sources])
+    operands = [narrow_words.first_operand(instruction, sources), *(source.expr for source in sources[1:])]
+    result = integers.compute(instruction, operands)
     if result is None and instruction.opcode in ("popc", "clz"):
         result = state.invent(instruction, 0, instruction.types[0].bits)
     if result is None:
@@ -129,7 +131,7 @@ def _selp(state: State, instruction: Instruction) -> None:
 def _setp(state: State, instruction: Instruction) -> bool:
     combination = next((op for op in ("and", "or", "xor") if op in instruction.modifiers), None)
     sources = _sources(state, instruction, 3 if combination else 2)
-    holds = integers.compare(instruction.modifiers[0], sources[0].expr, sources[1].expr, integers.word_of(instruction))
+    holds = compare(instruction.modifiers[0], sources[0].expr, sources[1].expr, integers.word_of(instruction))
     if holds is None:
         return False
     holds = narrow_words.without_compiler_wraps(holds, instruction, sources)

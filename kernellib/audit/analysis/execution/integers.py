@@ -65,7 +65,7 @@ def _excused_dividend(expr: Expr) -> Expr:
     return _excused(expr)
 
 
-def _number(expr: Expr, word: Word) -> Expr:
+def as_number(expr: Expr, word: Word) -> Expr:
     return cast(expr, Word(word.bits, signed=True)) if packed(expr) else expr
 
 
@@ -89,7 +89,7 @@ def _quotients(expr: Expr) -> Iterator[tuple[Atom, int, Expr, int]]:
                 yield atom, coefficient, other.expr, divisor
 
 
-def _with_remainders(expr: Expr, word: Word) -> Expr:
+def with_remainders(expr: Expr, word: Word) -> Expr:
     """Compilers write `x % d` as `x - d * (x / d)`, whose bounds say nothing until it is a remainder again."""
     for atom, coefficient, dividend, divisor in _quotients(expr):
         if coefficient % divisor:
@@ -103,14 +103,14 @@ def _with_remainders(expr: Expr, word: Word) -> Expr:
         candidate = rest + congruent * scale - modulo(dividend, divisor) * scale
         if candidate.high - candidate.low < expr.high - expr.low:
             hashed = _excused_dividend(dividend) is not dividend
-            return _with_remainders(machine(candidate) if hashed else candidate, word)
+            return with_remainders(machine(candidate) if hashed else candidate, word)
     return expr
 
 
 def _add(instruction: Instruction, a: Expr, b: Expr) -> Expr:
     word = word_of(instruction)
-    b = _number(b, word)
-    return _with_remainders(_number(a, word) + (b if instruction.opcode == "add" else -b), word)
+    b = as_number(b, word)
+    return with_remainders(as_number(a, word) + (b if instruction.opcode == "add" else -b), word)
 
 
 def _mul(instruction: Instruction, a: Expr, b: Expr) -> Expr:
@@ -118,7 +118,7 @@ def _mul(instruction: Instruction, a: Expr, b: Expr) -> Expr:
     if "wide" in instruction.modifiers:
         return multiply(_extended(a, word), view(b, word))
     if "hi" not in instruction.modifiers:
-        return multiply(_number(a, word), _number(b, word))
+        return multiply(as_number(a, word), as_number(b, word))
     a, b = view(a, word), view(b, word)
     divides = b.is_constant and abs(b.constant) >= _SMALLEST_RECIPROCAL
     return divide(multiply(a, b) if divides else multiply(_excused(a), _excused(b)), 1 << word.bits)
@@ -127,7 +127,7 @@ def _mul(instruction: Instruction, a: Expr, b: Expr) -> Expr:
 def _mad(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr:
     word = word_of(instruction)
     result = Word(word.bits * (2 if "wide" in instruction.modifiers else 1), word.signed)
-    return _with_remainders(_mul(instruction, a, b) + _number(c, result), result)
+    return with_remainders(_mul(instruction, a, b) + as_number(c, result), result)
 
 
 def _div(instruction: Instruction, a: Expr, b: Expr) -> Expr:
@@ -166,7 +166,7 @@ def _logical(op: BitOp, a: Expr, b: Expr, word: Word) -> Expr:
         bits = atom.data
         pairs = [(words.part(a, start, bits), words.part(b, start, bits)) for start in range(0, word.bits, bits)]
         return pack([_logical(op, x, y, Word(bits, signed=False)) for x, y in pairs], bits)
-    a, b = _number(a, word), _number(b, word)
+    a, b = as_number(a, word), as_number(b, word)
     if op == "and":
         return bitwise(op, _excused(a), _excused(b))
     result = bitwise(op, a, b)
@@ -183,7 +183,7 @@ def _bit_operation(op: BitOp) -> Callable[[Instruction, Expr, Expr], Expr]:
 
 def _not(instruction: Instruction, a: Expr) -> Expr:
     word = word_of(instruction)
-    return logic.negate(a) if word.bits == 1 else -1 - _number(a, word)
+    return logic.negate(a) if word.bits == 1 else -1 - as_number(a, word)
 
 
 def _shift_factor(amount: Expr, word: Word) -> Expr:
@@ -193,7 +193,7 @@ def _shift_factor(amount: Expr, word: Word) -> Expr:
 
 def _shl(instruction: Instruction, a: Expr, b: Expr) -> Expr:
     word = word_of(instruction)
-    shifted = multiply(_number(a, word), _shift_factor(b, word))
+    shifted = multiply(as_number(a, word), _shift_factor(b, word))
     # `1 << n` builds a bit mask, whose top bit is no sign.
     return cast(shifted, Word(word.bits, signed=True)) if a.is_constant and abs(a.constant) == 1 else shifted
 
@@ -207,7 +207,9 @@ def _shr(instruction: Instruction, a: Expr, b: Expr) -> Expr:
         return view(field(a, shift, word.bits - shift), Word(word.bits - shift, word.signed))
     if shift == word.bits - 1:
         signed = Word(word.bits, signed=True)
-        sign = logic.less(view(a, signed) if word.signed and a.zeros < shift else cast(machine(a), signed), 0)
+        # Unsigned, it may be asking for the top bit of a number that was never meant to be signed.
+        is_number = (word.signed and a.zeros < shift) or machine(a).within(signed.low, signed.high)
+        sign = logic.less(view(a, signed) if is_number else cast(machine(a), signed), 0)
         return -sign if word.signed else sign
     if word.bits - shift < _SHORTEST_HASH_SHIFT and a.zeros >= shift:
         # A left shift and this one extract a bit field.
@@ -234,7 +236,7 @@ def _bfe(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr | None:
     if length == 0:
         return ZERO
     if not position.is_constant:
-        return cast(divide(_excused(_number(a, word)), arithmetic.power_of_two(position)), Word(length, word.signed))
+        return cast(divide(_excused(as_number(a, word)), arithmetic.power_of_two(position)), Word(length, word.signed))
     bits = field(a, position.constant, length)
     if not word.signed:
         return _zero_extended(a, bits, length)
@@ -247,8 +249,8 @@ def _bfi(instruction: Instruction, a: Expr, b: Expr, c: Expr, d: Expr) -> Expr |
     if not (c.is_constant and d.is_constant) or c.constant % 256 + d.constant % 256 > word.bits:
         return None
     start, length = c.constant % 256, d.constant % 256
-    kept = bitwise("and", _number(b, word), constant(~(((1 << length) - 1) << start)))
-    return cast(kept + modulo(_number(a, word), 1 << length) * (1 << start), Word(word.bits, signed=True))
+    kept = bitwise("and", as_number(b, word), constant(~(((1 << length) - 1) << start)))
+    return cast(kept + modulo(as_number(a, word), 1 << length) * (1 << start), Word(word.bits, signed=True))
 
 
 def _prmt(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr | None:
@@ -315,46 +317,6 @@ def _count(instruction: Instruction, a: Expr) -> Expr | None:
     )
 
 
-def compare(relation: str, a: Expr, b: Expr, word: Word) -> Expr | None:
-    if relation in ("eq", "ne"):
-        equal = logic.is_zero(_difference(_number(a, word), _number(b, word), word.bits))
-        return equal if relation == "eq" else logic.negate(equal)
-    relation = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}.get(relation, relation)
-    if relation not in ("lt", "le", "gt", "ge"):
-        return None
-    if relation in ("gt", "le"):
-        a, b = b, a
-    below = _below(a, b, word)
-    return below if relation in ("lt", "gt") else logic.negate(below)
-
-
-def _difference(a: Expr, b: Expr, bits: int) -> Expr:
-    """Zero exactly when the two words are equal. Equality has no sign, so either may be signed or unsigned."""
-    difference = a - b
-    if difference.within(1 - (1 << bits), (1 << bits) - 1):
-        return difference
-    if all(operand.within(-1 << (bits - 1), (1 << bits) - 1) for operand in (a, b)):
-        return cast(difference, Word(bits, signed=True))
-    return view(difference, Word(bits, signed=True))
-
-
-def _below(a: Expr, b: Expr, word: Word) -> Expr:
-    signed = Word(word.bits, signed=True)
-    if word.signed:
-        return logic.less(view(a, word), view(b, word))
-    if a.within(signed.low, signed.high) and b.within(0, signed.high):
-        return logic.all_of([logic.nonnegative(a), logic.less(a, b)])
-    if b.within(signed.low, signed.high) and a.within(0, signed.high):
-        return logic.any_of([logic.less(b, 0), logic.less(a, b)])
-    # `x % d == 0` compiles to a comparison of x times the inverse of d, which wraps by design.
-    left, right = (cast(x, word) if _has_inverse(x, y) else view(x, word) for x, y in ((a, b), (b, a)))
-    return logic.less(left, right)
-
-
-def _has_inverse(product: Expr, bound: Expr) -> bool:
-    return bound.is_constant and any(abs(c) >> trailing_zeros(c) >= 1 << 22 for _, c in product.terms)
-
-
 # For each opcode: the number of source operands, and the result, or None if this form is not modelled.
 SEMANTICS: dict[str, tuple[int, Callable[..., Expr | None]]] = {
     "add": (2, _add),
@@ -363,7 +325,7 @@ SEMANTICS: dict[str, tuple[int, Callable[..., Expr | None]]] = {
     "mad": (3, _mad),
     "div": (2, _div),
     "rem": (2, _rem),
-    "neg": (1, lambda instruction, a: -_number(a, word_of(instruction))),
+    "neg": (1, lambda instruction, a: -as_number(a, word_of(instruction))),
     "abs": (1, lambda instruction, a: arithmetic.absolute(_excused(view(a, word_of(instruction))))),
     "min": (2, _extreme),
     "max": (2, _extreme),

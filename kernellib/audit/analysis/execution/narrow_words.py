@@ -6,12 +6,13 @@ rubbish in the bits that it will drop; and it writes an author's cast as a pair 
 
 import linecache
 import re
+from collections.abc import Sequence
 
-from kernellib.audit.analysis.execution.integers import view
+from kernellib.audit.analysis.execution.integers import view, with_remainders
 from kernellib.audit.analysis.execution.results import Value
 from kernellib.audit.analysis.symbolic import words
 from kernellib.audit.analysis.symbolic.arithmetic import divide
-from kernellib.audit.analysis.symbolic.expression import WRAP, Atom, Expr, atoms_in, trailing_zeros
+from kernellib.audit.analysis.symbolic.expression import WRAP, ZERO, Atom, Expr, atoms_in, trailing_zeros
 from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, rebuild
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.ptx.syntax import Instruction
@@ -23,6 +24,7 @@ _WRITTEN_MASK = re.compile(r"%|&(?!\s*\([^()]*[^<>][<>=]=?[^<>][^()]*\))")
 # The mask that stands for a cast gets the line of the cast's first use, which is seldom further on than this.
 _LINES_FROM_CAST_TO_USE = 4
 _NARROW_BITS = (8, 16, 32)
+_LONGEST_SUM = 4
 _LONGEST_DIVISION = 12
 
 
@@ -72,6 +74,41 @@ def without_compiler_wraps(result: Expr, instruction: Instruction, sources: list
         return words.cast(args[0], atom.data) if atom.op == "wrap" and atom.data.bits <= 16 else rebuild(atom, args)
 
     return Rewrite(replace, lambda atom: bool(atom.uses & WRAP) and atom not in inherited)(result)
+
+
+def first_operand(instruction: Instruction, sources: list[Value]) -> Expr:
+    """The operand, without the rubbish that a compiler leaves in the top bits if this instruction drops them.
+
+    `x % 64 * 16` becomes `(x - (x & 0xFFFFFC0)) * 16`, which looks like an overflow once x passes 2^28.
+    """
+    expr, width = sources[0].expr, instruction.types[-1].bits
+    kept_bits = instruction.types[0].bits if instruction.opcode == "cvt" else width - _zeros_added(instruction, sources)
+    if kept_bits >= width or "sat" in instruction.modifiers:
+        return expr
+    restored = expr + _dropped_from_masks(sources[0], kept_bits, _LONGEST_SUM)
+    if restored is not expr:
+        restored = with_remainders(restored, Word(width, signed=True))
+    return restored if max(-restored.low, restored.high) < max(-expr.low, expr.high) else expr
+
+
+def _zeros_added(instruction: Instruction, sources: Sequence[Value]) -> int:
+    if len(sources) < 2 or not sources[1].expr.is_constant:
+        return 0
+    if instruction.opcode == "shl":
+        return max(sources[1].expr.constant, 0)
+    return sources[1].expr.zeros if instruction.opcode in ("mul", "mad") and "lo" in instruction.modifiers else 0
+
+
+def _dropped_from_masks(value: Value, kept_bits: int, depth: int) -> Expr:
+    """What the value would gain, a multiple of 2^kept_bits, if the masks in its sum still reached the top bit."""
+    if _is(value, "and") and (mask := value.operands[1].expr).is_constant and not words.packed(value.operands[0].expr):
+        step, end = 1 << min(mask.zeros, 64), mask.constant.bit_length()
+        if step > 1 and end >= kept_bits and mask.constant == (1 << end) - step:
+            return divide(value.operands[0].expr, step) * step - value.expr
+    if depth and (_is(value, "add") or _is(value, "sub")):
+        left, right = (_dropped_from_masks(operand, kept_bits, depth - 1) for operand in value.operands)
+        return left - right if _is(value, "sub") else left + right
+    return ZERO
 
 
 def _is(value: Value, opcode: str) -> bool:

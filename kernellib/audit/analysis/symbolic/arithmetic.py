@@ -115,9 +115,7 @@ def _undo_reciprocal(dividend: Expr, divisor: int) -> Expr | None:
     word_value = operand
     if (atom := operand.atom) is not None and atom.op == "wrap":
         # The reciprocal is exact only within the word. What was meant beyond it is still a division.
-        (exact,), word = atom.args, atom.data
-        word_value = make("cast", (exact,), word.low, word.high, word)
-        word_value = constant(word.reduce(exact.constant)) if exact.is_constant else word_value
+        word_value = minimum(maximum(operand, constant(atom.data.low)), constant(atom.data.high))
     for numerator, denominator in _convergents(multiplier, divisor):
         error = multiplier * denominator - divisor * numerator
         if abs(error) * spread <= divisor:
