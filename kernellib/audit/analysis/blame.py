@@ -101,7 +101,7 @@ def _first_to_overflow(
         location = instruction.location if instruction else None
         # Compilers turn `i * stride` into a running sum, which they may widen, and put it on the loop's own line.
         invented = location is not None and location.source in loops
-        narrows = instruction is not None and bool(instruction.types) and instruction.types[-1].bits > word.bits
+        narrows = instruction is not None and (instruction.opcode == "ld" or _is_wider(instruction, word))
         innocent = narrows and instruction is not None and instruction.opcode != "cvt"
         if location is not None and location.exact and not invented and not innocent:
             blamed = instruction
@@ -117,6 +117,10 @@ def _first_to_overflow(
     narrowed, displaced = narrows and not invented, invented or location is None or not location.exact
     exact = replay.intended(step.expr)
     return Overflow(word, exact, narrowed, instruction, values, products, reader, blamed, displaced)
+
+
+def _is_wider(instruction: Instruction, word: Word) -> bool:
+    return bool(instruction.types) and instruction.types[-1].bits > word.bits
 
 
 def _factors(step: Step, replay: Replay) -> tuple[int, int] | None:

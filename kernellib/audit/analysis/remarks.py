@@ -70,7 +70,7 @@ def narrow_offsets(access: MemoryAccess) -> Iterator[tuple[Value, Word]]:
                 continue
             n_narrow = 1 if instruction.opcode == "cvt" else 2
             for operand in value.operands[:n_narrow]:
-                if operand.instruction is not None or not operand.expr.is_constant:
+                if operand.operands or not operand.expr.is_constant:
                     yield operand, Word(type_.bits, type_.kind == "s")
         pending += value.operands[n_narrow:]
 

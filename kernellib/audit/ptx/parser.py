@@ -206,10 +206,8 @@ class _Parser:
         if not (spaces and types and declared):
             raise PtxError(f"cannot read the declaration {text[:40]!r}", self._line)
         itemsize = types[0].bits // 8 * math.prod(int(word[1]) for word in words if word in ("v2", "v4"))
-        return [
-            Variable(name, spaces[0], itemsize * math.prod(int(n or 0) for n in re.findall(r"\[\s*(\d*)", shape)))
-            for name, _, shape in declared
-        ]
+        shapes = {name: [int(n or 0) for n in re.findall(r"\[\s*(\d*)", shape)] for name, _, shape in declared}
+        return [Variable(name, spaces[0], itemsize * math.prod(shape), bool(shape)) for name, shape in shapes.items()]
 
 
 def _without_comment(match: re.Match[str]) -> str:

@@ -128,6 +128,7 @@ class Variable:
     name: str
     space: str
     nbytes: int
+    is_array: bool
 
 
 @dataclass(frozen=True, eq=False)

@@ -275,3 +275,14 @@ def guarded_remainder(x, stride):
 def test_a_wrap_that_turns_a_remainder_negative_and_so_masks_it():
     assert_clean(launch(guarded_remainder, 2, tensor(1000), 2**30))
     assert "should be live" in first_fault(launch(guarded_remainder, 3, tensor(1000), 2**30), "overflow").message
+
+
+@triton.jit
+def narrowed_argument(x, start, TYPE: tl.constexpr):
+    tl.store(x + start.to(TYPE), 1.0)
+
+
+@pytest.mark.parametrize(("type_", "start"), [(tl.int16, 2**16 + 5), (tl.int32, 2**32 + 5)], ids=str)
+def test_narrowing_an_argument(type_, start):
+    fault = first_fault(launch(narrowed_argument, 1, tensor(2**33), start, TYPE=type_), "overflow")
+    assert (fault.landing.offset_bytes, fault.arithmetic) == (20, f"{start:,} as {type_} is 5")

@@ -129,7 +129,7 @@ def load(state: State, instruction: Instruction) -> None:
             value = _read_on_chip(state, (instruction, i), place, nbytes, predicate.expr)
         elif space == "param":
             expr = state.constants.parameter(address.expr + i * nbytes, Word(word.bits, signed=True))
-            value = None if expr is None else Value(expr)
+            value = None if expr is None else Value(expr, instruction)
         value = value or Value(state.lost((instruction, i)))
         if destination.bits > word.bits:
             value = Value(words.wrap(value.expr, word), instruction, (value,))

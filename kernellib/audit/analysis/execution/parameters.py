@@ -63,7 +63,7 @@ class LaunchConstants:
                 f"{kernel.name} declares {len(kernel.parameters)} parameters, "
                 f"but the launch passes {len(launch.parameters)}"
             )
-        self._launch = launch
+        self._launch, self._declared = launch, kernel.parameters
         self.n_threads = math.prod(launch.block)
         self.thread = table(range(self.n_threads))
         self.programs = tuple(
@@ -119,6 +119,9 @@ class LaunchConstants:
         data = self._launch.parameters[index][offset : offset + word.bits // 8]
         if len(data) * 8 != word.bits:
             return None
+        if offset == 0 and not self._declared[index].is_array:
+            # Loading the low part of a number is how it is narrowed, so the whole number is what was meant.
+            data = self._launch.parameters[index]
         value = int.from_bytes(data, "little", signed=word.signed)
         tensor = self._tensor_at(value, self._launch.parameter_names[index]) if word.bits == 64 else None
         return constant(value) if tensor is None else pointer_to(tensor) + (value - tensor.address)
