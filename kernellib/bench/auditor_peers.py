@@ -35,13 +35,13 @@ def tilelens(bug: Bug, folder: Path) -> dict[str, Any] | None:
 
 
 def compute_sanitizer(bug: Bug, folder: Path) -> dict[str, Any]:
-    tool = ["timeout", str(_GPU_SECONDS), "compute-sanitizer", "--print-limit", "3", sys.executable]
+    tool = ["timeout", str(_GPU_SECONDS), "compute-sanitizer", sys.executable]
     paths = install(folder, bug.faulty, *bug.needs)
     # torch's caching allocator would hide the edges of the tensors.
     done, seconds = timed(
         [*tool, CHILD, "cuda", bug.function, *bug.given, bug.at()], paths, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
     )
-    signs = {"Invalid __": "invalid access", "cuLaunchKernel": "launch error"}
+    signs = {"Invalid __": "invalid access", "cuLaunchKernel": "launch error", "LaunchFailure": "kernel stopped"}
     return {"case": bug.name, **_outcome(done, signs), "seconds": seconds}
 
 
