@@ -1,4 +1,4 @@
-"""What every family's benchmark shares: the check before timing, and the table."""
+"""What every family's benchmark shares: the check before timing, the table, and the result for a notebook."""
 
 import importlib.util
 from collections.abc import Iterable
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from rich.console import Console
 from rich.table import Table
+
+from kernellib import stored
 
 
 class WrongResultError(RuntimeError):
@@ -21,6 +23,18 @@ def check_close(what: str, result: torch.Tensor, reference: torch.Tensor, tolera
     error = float((result.float() - reference.float()).norm() / reference.float().norm())
     if not error <= tolerance:
         raise WrongResultError(f"{what} is off by {error:.1e} of the reference's norm; the limit is {tolerance:.0e}")
+
+
+def current(family: str, device: str) -> dict[str, Any] | None:
+    """For a notebook: measured now on a GPU, or else stored. None if the family has never been measured."""
+    if device == "cuda":
+        return importlib.import_module(f"kernellib.bench.{family}").run()
+    if family not in stored.names():
+        print(f"No GPU is in use and no measurement is stored. `kernellib bench {family}` takes one.")
+        return None
+    result = stored.load(family)
+    print(f"No GPU is in use, so these are stored results from an {result['device']}.")
+    return result
 
 
 def show(result: dict[str, Any]) -> None:
