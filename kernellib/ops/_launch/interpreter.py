@@ -27,6 +27,7 @@ TORCH_TYPES = {
 # The interpreter keeps its program id, and the language it patches, in globals.
 _one_at_a_time = threading.Lock()
 _triton_binary_op = interpreter.InterpreterBuilder.binary_op
+_triton_dot = interpreter.InterpreterBuilder.create_dot
 _interpreted = cache(interpreter.InterpretedFunction)
 
 
@@ -41,6 +42,7 @@ def interpret(kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords
         patches.enter_context(patch.object(JITFunction, "__call__", _call_nested))
         patches.enter_context(patch.object(interpreter, "_convert_float", _convert_float))
         patches.enter_context(patch.object(interpreter.InterpreterBuilder, "binary_op", _binary_op))
+        patches.enter_context(patch.object(interpreter.InterpreterBuilder, "create_dot", _dot))
         patches.enter_context(patch.object(interpreter.InterpreterBuilder, "create_inline_asm", _inline_ptx))
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, JITFunction):
@@ -63,6 +65,12 @@ def _binary_op(builder: object, *operands: object) -> object:
     """The interpreter gives a comparison its operands' type, so a scalar one stops being a mask when broadcast."""
     result = _triton_binary_op(builder, *operands)
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
+def _dot(builder: Any, left: Any, right: Any, *rest: object) -> object:
+    """The interpreter would multiply the bits of bf16 operands as integers."""
+    operands = (builder.cast_impl(each, tl.float32) if each.dtype.is_bf16() else each for each in (left, right))
+    return _triton_dot(builder, *operands, *rest)
 
 
 def _inline_ptx(builder: object, text: str, constraints: str, operands: list[Any], *options: object) -> object:

@@ -26,7 +26,8 @@ class Operation(Generic[Tensors, Options]):
     """An in-place operation on a named tuple of tensors, steered by a named tuple of plain options.
 
     `plan` checks the arguments and picks a kernel. It may look at shapes, strides, dtypes, devices and 16-byte
-    alignment, and nothing else, because its result serves every later call that agrees in those.
+    alignment, and nothing else, because its result serves every later call that agrees in those. Values that change
+    from call to call, such as a seed, are `numbers`: the plan gets them after the tensors, and is not made anew.
     """
 
     def __init__(
@@ -37,30 +38,36 @@ class Operation(Generic[Tensors, Options]):
         writes: Sequence[str],
         plan: Callable[[Tensors, Options], Plan],
         check_contents: Callable[[Tensors, Options], None],
+        numbers: type[tuple[Any, ...]] = tuple,
     ) -> None:
         self._tensors, self._options = tensors, options
         self._make_plan, self._check_contents = plan, check_contents
         self._plans: dict[tuple[object, ...], list[tuple[TensorGuards, Plan]]] = {}
         tensor_fields = get_type_hints(tensors)
-        schema = ", ".join(
+        fields = [
             f"{SCHEMA_TYPES[kind].format(f'(a{position}!)' if field in writes else '')} {field}"
             for position, (field, kind) in enumerate((tensor_fields | get_type_hints(options)).items())
-        )
+        ]
+        options_at, numbers_at = len(tensor_fields), len(fields)
+        schema = ", ".join(fields + [f"Scalar {field}" for field in get_type_hints(numbers)])
 
         def run_traced(*arguments: Any) -> None:
-            self._run(arguments[: len(tensor_fields)], arguments[len(tensor_fields) :])
+            self.find_plan(arguments[:options_at], arguments[options_at:numbers_at])(
+                *arguments[:options_at], *arguments[numbers_at:]
+            )
 
         torch.library.custom_op(f"kernellib::{name}", run_traced, mutates_args=writes, schema=f"({schema}) -> ()")
         self._traced = getattr(torch.ops.kernellib, name).default
 
-    def __call__(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+    def __call__(self, tensors: tuple[Any, ...], options: tuple[Any, ...], numbers: tuple[float, ...] = ()) -> None:
         # torch's dispatcher costs more than all the rest of an eager call, so only traced code goes through it.
         if is_compiling():
-            self._traced(*tensors, *options)
+            self._traced(*tensors, *options, *numbers)
         else:
-            self._run(tensors, options)
+            self.find_plan(tensors, options)(*tensors, *numbers)
 
-    def _run(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> None:
+    def find_plan(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Plan:
+        """Check the call, which for a layout that has been seen is a comparison with that one."""
         try:
             alignments = [None if tensor is None else tensor.data_ptr() % VECTOR_BYTES for tensor in tensors]
             key = (chosen_backend.get(), options, tensors[0].shape, *alignments)
@@ -79,7 +86,7 @@ class Operation(Generic[Tensors, Options]):
             self._remember(key, present, plan)
         if checks_contents.get():
             self._check_contents(self._tensors(*tensors), self._options(*options))
-        plan(*tensors)
+        return plan
 
     def _remember(self, key: tuple[object, ...], present: list[Tensor], plan: Plan) -> None:
         # torch.compile's guard compares shapes, strides, dtypes and devices in C++, five times faster than Python.
