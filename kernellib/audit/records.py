@@ -42,6 +42,20 @@ class TensorArgument:
 
 
 @dataclass(frozen=True)
+class TensorMap:
+    """A TMA descriptor, passed as parameter number `parameter`, whose first 8 bytes are its base address.
+
+    Axes run from the innermost outwards. The innermost is dense, and has no stride.
+    """
+
+    parameter: int
+    itemsize: int
+    shape: tuple[int, ...]
+    strides_bytes: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class SourceLine:
     file: str
     line: int
@@ -62,3 +76,4 @@ class Launch:
     cluster: tuple[int, int, int] = (1, 1, 1)
     # The kernel's symbol in the PTX, where that is a mangled form of `kernel`.
     entry: str | None = None
+    tensor_maps: tuple[TensorMap, ...] = ()

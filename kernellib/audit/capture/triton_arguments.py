@@ -8,6 +8,7 @@ import torch
 from triton.backends.nvidia import driver as nvidia
 
 from kernellib.audit.capture import memory, recording, shadows
+from kernellib.audit.records import TensorMap
 
 _FLOATS = {
     "fp16": torch.float16,
@@ -23,6 +24,7 @@ class Arguments:
     def __init__(self, source: Any, metadata: Any, values: Sequence[Any], n_blocks: int) -> None:
         self.names: list[str] = []
         self.tensors: list[memory.Named] = []
+        self.tensor_maps: list[TensorMap] = []
         self.variant = ""
         self._bits: list[int] = []
         self._descriptors = iter(getattr(metadata, "tensordesc_meta", None) or ())
@@ -76,12 +78,17 @@ class Arguments:
 
     def _add_descriptor(self, name: str, descriptor: Any) -> None:
         rank = len(descriptor.shape)
-        if next(self._descriptors, None) is None:
+        if (layout := next(self._descriptors, None)) is None:
             # Without TMA, Triton passes a pointer and plain numbers. Which numbers depends on the release.
             n_extra = nvidia.make_tensordesc_arg.__code__.co_argcount - 1
             base, *numbers = nvidia.make_tensordesc_arg(descriptor, *[None] * n_extra)
         else:
             base, numbers = descriptor.base, [*descriptor.shape, *descriptor.strides]
+            if not (layout["fp4_padded"] or layout.get("is_im2col")):
+                itemsize = layout["elem_size"]
+                strides = [stride * itemsize for stride in descriptor.strides[:-1]]
+                axes = (tuple(map(int, reversed(it))) for it in (descriptor.shape, strides, layout["block_size"]))
+                self.tensor_maps.append(TensorMap(len(self.names), itemsize, *axes))
         self._add(name, "*", base)
         for place, number in enumerate(numbers):
             self._add(f"{name}.{'shape' if place < rank else 'layout'}[{place}]", "i64", number)

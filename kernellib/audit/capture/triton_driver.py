@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -102,6 +103,7 @@ class _Launcher:
             parameters, names = arguments.pack(ptx), tuple(arguments.names)
             block, cluster = (32 * metadata.num_warps, 1, 1), (metadata.num_ctas, 1, 1)
             launch = Launch(metadata.name, ptx, grid, block, parameters, names, (), launch_line(), cluster)
+            launch = replace(launch, tensor_maps=tuple(arguments.tensor_maps))
             variant = f"{metadata.name} {metadata.num_warps} {arguments.variant}"
             effects = launching.submit(launch, arguments.tensors, variant, trial.config)
             if trial.deferred_writes is None:

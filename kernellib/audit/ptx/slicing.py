@@ -71,6 +71,7 @@ def address_slice(flow: Flow, followed_stores: frozenset[Instruction] = frozense
     kept: set[Instruction] = set()
     needed: set[str] = set()
     pending = [instruction for instruction in everything if may_touch_global(instruction)]
+    pending += [instruction for instruction in everything if instruction.opcode == "tensormap"]
     pending += [block.jump for block in flow.blocks if block.jump is not None]
     shared_stores = [instruction for instruction in everything if writes_shared(instruction)]
     while pending:

@@ -165,8 +165,9 @@ def through_pointer_table(pointers):
 
 @triton.jit
 def through_descriptor(x, n):
-    descriptor = tl.make_tensor_descriptor(x, [n, 64], [64, 1], [16, 64])
-    descriptor.store([tl.program_id(0) * 16, 0], tl.zeros([16, 64], tl.float32))
+    for rows in range(1, n):
+        descriptor = tl.make_tensor_descriptor(x, [rows, 64], [64, 1], [16, 64])
+        descriptor.store([tl.program_id(0) * 16, 0], tl.zeros([16, 64], tl.float32))
 
 
 @triton.jit(noinline=True)

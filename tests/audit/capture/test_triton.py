@@ -125,7 +125,6 @@ def test_descriptors_with_and_without_tma(request, runner, width):
     def case():
         by_descriptor[(1,)](TensorDescriptor.from_tensor(torch.empty(40, 32, device="cuda"), [16, 32]))
 
-    run = request.getfixturevalue(runner)(case, None)
-    assert run.outcome in ("clean", "undecided")
+    run = request.getfixturevalue(runner)(case)
     assert len(run.launches[0].launch.parameters[0]) == width
     assert run.launches[0].launch.tensors[0].shape == (40, 32)

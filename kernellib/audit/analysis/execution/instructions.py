@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kernellib.audit.analysis.execution import halves, integers, narrow_words, warps
+from kernellib.audit.analysis.execution import halves, integers, narrow_words, tensor_maps, warps
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.comparisons import compare
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
@@ -45,7 +45,8 @@ def _from_float(state: State, instruction: Instruction, position: int, register:
 def _unmodelled(state: State, instruction: Instruction) -> None:
     if may_touch_global(instruction):
         reads_only = instruction.spaces == ("shared", "global")
-        what = "an access through a tensor map (TMA)" if "tensor" in instruction.modifiers else instruction.mnemonic
+        by_map = "tensor" in instruction.modifiers or instruction.opcode == "tensormap"
+        what = "this kind of tensor map (TMA)" if by_map else instruction.mnemonic
         state.obstruct(instruction, f"{what} is not modelled", may_write=not reads_only)
     if instruction.addresses and not is_hint(instruction) and instruction.spaces[:1] in (("shared",), ()):
         memory.clobber_shared(state)
@@ -185,8 +186,10 @@ def _across_warp(state: State, instruction: Instruction) -> bool:
 
 
 def _cp(state: State, instruction: Instruction) -> bool:
-    if "tensor" in instruction.modifiers or "async" not in instruction.modifiers:
+    if "async" not in instruction.modifiers:
         return False
+    if "tensor" in instruction.modifiers:
+        return tensor_maps.copy(state, instruction)
     if "bulk" in instruction.modifiers:
         memory.bulk_copy(state, instruction)
     else:
@@ -228,6 +231,7 @@ _HANDLERS: dict[str, Callable[[State, Instruction], bool | None]] = {
     "atom": memory.atomic,
     "red": memory.atomic,
     "cp": _cp,
+    "tensormap": tensor_maps.build,
     "ldmatrix": memory.matrix,
     "stmatrix": memory.matrix,
     "call": _call,

@@ -53,7 +53,7 @@ def _on_chip(state: State, space: str, address: Expr) -> Expr:
     return address if space == "shared" else address + (state.constants.thread + 1) * _LOCAL_MEMORY_STRIDE
 
 
-def _record(
+def record(
     state: State,
     instruction: Instruction,
     operation: Operation,
@@ -117,7 +117,7 @@ def load(state: State, instruction: Instruction) -> None:
     word = Word(8 * nbytes, signed=instruction.types[-1].kind == "s")
     reached = []
     if space == "global":
-        reached = _record(state, instruction, "load", address, constant(nbytes * len(destinations)), predicate)
+        reached = record(state, instruction, "load", address, constant(nbytes * len(destinations)), predicate)
     for i, destination in enumerate(destinations):
         if not isinstance(destination, Register) or destination.name not in state.slice.needed:
             continue
@@ -153,7 +153,7 @@ def store(state: State, instruction: Instruction) -> None:
     sources, space = items(instruction.operands[1]), (*instruction.spaces, "global")[0]
     if space == "global":
         stored = _stored(state, instruction, sources, nbytes)
-        _record(state, instruction, "store", address, constant(nbytes * len(sources)), predicate, stored)
+        record(state, instruction, "store", address, constant(nbytes * len(sources)), predicate, stored)
     elif "shared::cluster" in instruction.modifiers:
         clobber_shared(state)
     elif space in ("shared", "local"):
@@ -183,7 +183,7 @@ def atomic(state: State, instruction: Instruction) -> None:
         state.shared_memory.write(address.expr, nbytes * len(sources), TRUE, None)
     else:
         stored = _stored(state, instruction, sources, nbytes)
-        reached = _record(state, instruction, "atomic", address, constant(nbytes * len(sources)), predicate, stored)
+        reached = record(state, instruction, "atomic", address, constant(nbytes * len(sources)), predicate, stored)
     for i, destination in enumerate(items(instruction.operands[0]) if first else ()):
         if reached:
             value = _loaded(state, instruction, address, reached, i * nbytes, nbytes, predicate.expr)
@@ -217,7 +217,7 @@ def copy(state: State, instruction: Instruction) -> None:
     predicate = state.predicate(instruction)
     mask = Value(all_of([predicate.expr, nonnegative(size.expr - 1)]), None, (size, predicate))
     all_or_nothing = size.expr is nonnegative(size.expr - 1) * capacity
-    reached = _record(state, instruction, "load", source, constant(capacity) if all_or_nothing else size.expr, mask)
+    reached = record(state, instruction, "load", source, constant(capacity) if all_or_nothing else size.expr, mask)
     if not state.slice.reads_shared:
         return
     word = element_word(reached[0][1]) if len(reached) == 1 else None
@@ -240,7 +240,7 @@ def bulk_copy(state: State, instruction: Instruction) -> None:
     operations: tuple[Operation, Operation] = ("store", "load")
     for space, operand, operation in zip(instruction.spaces, instruction.addresses, operations, strict=False):
         if space == "global":
-            _record(state, instruction, operation, state.value(operand, instruction), size, mask)
+            record(state, instruction, operation, state.value(operand, instruction), size, mask)
         elif operation == "store":
             clobber_shared(state)
 

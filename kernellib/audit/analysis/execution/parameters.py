@@ -7,7 +7,7 @@ from kernellib.audit.analysis.symbolic.expression import ZERO, Expr, constant, m
 from kernellib.audit.analysis.symbolic.logic import nonnegative, select
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.ptx.syntax import Function, Module, PtxError
-from kernellib.audit.records import Launch, Storage, TensorArgument
+from kernellib.audit.records import Launch, Storage, TensorArgument, TensorMap
 
 WARP_SIZE = 32
 # Parameters and shared and local variables each get this many bytes of their state space.
@@ -125,6 +125,10 @@ class LaunchConstants:
         value = int.from_bytes(data, "little", signed=word.signed)
         tensor = self._tensor_at(value, self._launch.parameter_names[index]) if word.bits == 64 else None
         return constant(value) if tensor is None else pointer_to(tensor) + (value - tensor.address)
+
+    def tensor_map(self, address: Expr) -> TensorMap | None:
+        places = {(self._first_parameter + it.parameter) * _SLOT_BYTES: it for it in self._launch.tensor_maps}
+        return places.get(address.constant) if address.is_constant else None
 
     def _tensor_at(self, address: int, name: str) -> TensorArgument | None:
         candidates = [

@@ -42,6 +42,10 @@ class Value:
         return self if expr is self.expr else Value(expr, None, (self,), rewrite)
 
 
+# A tensor map's fields, by their name in PTX and their axis.
+MapFields = dict[tuple[str, int], Value]
+
+
 @dataclass(frozen=True, slots=True)
 class Pass:
     """The iteration in progress: a symbol, or a constant if the loop is unrolled."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from kernellib.audit.analysis.execution.global_memory import GlobalMemory
 from kernellib.audit.analysis.execution.parameters import LaunchConstants
 from kernellib.audit.analysis.execution.paths import choose
-from kernellib.audit.analysis.execution.results import UNBOUNDED, Execution, Obstacle, Pass, Value
+from kernellib.audit.analysis.execution.results import UNBOUNDED, Execution, MapFields, Obstacle, Pass, Value
 from kernellib.audit.analysis.execution.shared_memory import SharedMemory
 from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, Expr, constant, unknown
 from kernellib.audit.analysis.symbolic.logic import all_of, is_condition, negate, nonnegative
@@ -36,6 +36,9 @@ class State:
         self.result = Execution(constants.programs)
         self.global_memory = GlobalMemory(options.final_ranges)
         self.shared_memory = SharedMemory(constants.n_threads)
+        # Tensor maps by address: those published, and those being filled in, with the path that set each field.
+        self.maps: dict[Expr, MapFields] = {}
+        self.map_drafts: dict[Expr, dict[tuple[str, int], tuple[Value, Expr]]] = {}
         self.registers: dict[str, Value] = {}
         self.path: Expr = TRUE
         self.controls: tuple[Value, ...] = ()

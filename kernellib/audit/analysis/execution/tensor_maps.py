@@ -1,0 +1,128 @@
+"""Tiled copies through a tensor map (TMA).
+
+The hardware clips each box to the map's shape. What is left to go wrong is a coordinate that wraps, and a map that
+describes more than its tensor holds. Both show in the last element of the clipped box, which stands for the copy.
+"""
+
+from kernellib.audit.analysis.execution import memory_instructions as memory
+from kernellib.audit.analysis.execution.global_memory import targets
+from kernellib.audit.analysis.execution.results import MapFields, Value
+from kernellib.audit.analysis.execution.state import State
+from kernellib.audit.analysis.symbolic.arithmetic import minimum, multiply
+from kernellib.audit.analysis.symbolic.expression import THREAD, TRUE, Expr, atoms_in, constant
+from kernellib.audit.analysis.symbolic.logic import all_of, at_least, conjuncts, less
+from kernellib.audit.analysis.symbolic.words import Word, wrap
+from kernellib.audit.ptx.syntax import Address, Group, Immediate, Instruction
+
+_MAP_BYTES = 128
+_FIELDS = ("global_address", "global_dim", "global_stride", "box_dim", "element_stride", "elemtype")
+# By the value of `elemtype`. The types after these are narrower than a byte.
+_ITEMSIZES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4)
+_OTHER_MODES = ("im2col", "tile::")
+_SIGNED, _UNSIGNED = Word(32, signed=True), Word(32, signed=False)
+
+
+def build(state: State, instruction: Instruction) -> bool:
+    """`tensormap`: a kernel fills in a map in shared memory, and then publishes it in global memory."""
+    if "cp_fenceproxy" in instruction.modifiers and len(instruction.addresses) == 2:
+        return _publish(state, instruction)
+    if instruction.spaces != ("shared",) or not instruction.addresses or len(instruction.operands) < 2:
+        return False
+    memory.clobber_shared(state)
+    draft = state.map_drafts.setdefault(state.value(instruction.addresses[0], instruction).expr, {})
+    name = next((name for name in _FIELDS if name in instruction.modifiers), None)
+    axis = instruction.operands[1] if len(instruction.operands) == 3 else Immediate(0)
+    if name is not None and isinstance(axis, Immediate):
+        path = all_of([state.path, state.predicate(instruction).expr])
+        draft[name, axis.value] = state.value(instruction.operands[-1], instruction), path
+    return isinstance(axis, Immediate)
+
+
+def _publish(state: State, instruction: Instruction) -> bool:
+    place, source = (state.value(address, instruction) for address in instruction.addresses)
+    draft, predicate = state.map_drafts.pop(source.expr, {}), state.predicate(instruction)
+    given = conjuncts(all_of([state.path, predicate.expr]))
+    # One thread sets each field for all, so the field must be set whenever the map is, and to the same in any thread.
+    certain = all(
+        not value.expr.uses & THREAD and all(part.is_per_thread or part in given for part in conjuncts(path))
+        for value, path in draft.values()
+    )
+    followed = certain and not state.passes and place.expr not in state.maps
+    state.maps[place.expr] = {key: value for key, (value, _) in draft.items()} if followed else {}
+    if followed:
+        memory.record(state, instruction, "store", place, constant(_MAP_BYTES), predicate)
+    return followed
+
+
+def copy(state: State, instruction: Instruction) -> bool:
+    """`cp.async.bulk.tensor` and `cp.reduce.async.bulk.tensor`. False if the map or the mode is not known."""
+    match [address.base for address in instruction.addresses if isinstance(address.base, Group)]:
+        case [Group(items=(handle, Group(items=operands)))]:
+            fields = _fields_at(state, state.value(Address(handle), instruction).expr)
+        case _:
+            return False
+    axes, itemsize = range(len(operands)), _itemsize(fields)
+    needed = [(name, axis) for name in ("global_dim", "box_dim", "element_stride") for axis in axes]
+    needed += [("global_address", 0), *(("global_stride", axis) for axis in axes[:-1])]
+    if any(it.startswith(_OTHER_MODES) for it in instruction.modifiers) or not itemsize or set(needed) - set(fields):
+        return False
+    if any(fields["element_stride", axis].expr is not TRUE for axis in axes):
+        return False
+
+    strides = [Value(constant(itemsize)), *(fields["global_stride", axis] for axis in axes[:-1])]
+    address, predicate = fields["global_address", 0], state.predicate(instruction)
+    last, overlaps, inputs = address.expr, [], []
+    for axis, operand in enumerate(operands):
+        start = _read_as(_SIGNED, state.value(operand, instruction, 32), instruction)
+        size = _read_as(_UNSIGNED, fields["global_dim", axis], instruction)
+        end = start.expr + fields["box_dim", axis].expr
+        last += multiply(minimum(end, size.expr) - 1, strides[axis].expr)
+        overlaps += [less(start.expr, size.expr), at_least(end, 1), at_least(size.expr, 1)]
+        inputs += [start, size, strides[axis]]
+    # Whichever lane is elected, its warp makes the copy.
+    issued = [part for part in conjuncts(predicate.expr) if not _is_election(part)]
+    mask = Value(all_of([*issued, *overlaps]), None, (*inputs, predicate))
+    loads = instruction.spaces[:1] == ("shared",)
+    corner = Value(last, None, (*inputs, address))
+    memory.record(state, instruction, "load" if loads else "store", corner, constant(itemsize), mask)
+    if loads:
+        memory.clobber_shared(state)
+    return True
+
+
+def _read_as(word: Word, value: Value, instruction: Instruction) -> Value:
+    return Value(wrap(value.expr, word), instruction, (value,))
+
+
+def _is_election(condition: Expr) -> bool:
+    origins = [atom.data for atom in atoms_in([condition], lambda atom: atom.op != "unknown") if atom.op != "ge"]
+    match origins:
+        case [(Instruction(opcode="elect"), _)]:
+            return True
+    return False
+
+
+def _itemsize(fields: MapFields) -> int | None:
+    if ("itemsize", 0) in fields:
+        return fields["itemsize", 0].expr.constant
+    code = fields.get(("elemtype", 0))
+    known = code is not None and code.expr.is_constant and code.expr.within(0, len(_ITEMSIZES) - 1)
+    return _ITEMSIZES[code.expr.constant] if code and known else None
+
+
+def _fields_at(state: State, handle: Expr) -> MapFields:
+    """Empty unless the kernel has published a map there, or the host has passed one that capture could read."""
+    (_, space, offset), *others = targets(handle)
+    passed = state.constants.tensor_map(offset) if space == "param" and not others else None
+    base = state.constants.parameter(offset, Word(64, signed=True)) if passed else None
+    if passed is None or base is None:
+        return state.maps.get(handle, {})
+    numbers = {
+        "global_dim": passed.shape,
+        "global_stride": passed.strides_bytes,
+        "box_dim": passed.box,
+        "element_stride": [1] * len(passed.shape),
+        "itemsize": [passed.itemsize],
+    }
+    fields = {(name, axis): Value(constant(it)) for name, values in numbers.items() for axis, it in enumerate(values)}
+    return fields | {("global_address", 0): Value(base)}
