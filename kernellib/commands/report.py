@@ -1,16 +1,20 @@
 """`kernellib report`."""
 
 import ast
-import tempfile
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
-from kernellib._files import write_whole
 from kernellib.commands._usage import refuse, require_notebook_extra
+
+if TYPE_CHECKING:
+    from kernellib.viz.explorer import Fragment
+
+# As a shell reports a process that SIGINT ended.
+INTERRUPTED = 130
 
 
 class ReportCommand(TyperCommand):
@@ -38,44 +42,40 @@ def report(
     ] = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the reports go.")] = Path("reports"),
 ) -> None:
-    """Execute notebooks with papermill, and write each as one HTML file that opens offline."""
+    """Execute notebooks with papermill, and write each as one HTML file that opens offline, with an index."""
     require_notebook_extra("papermill", "nbconvert", "latex2mathml", "matplotlib", "ipykernel")
+    from kernellib.publish import site
     from kernellib.publish.running import find, share_out, shipped
+    from kernellib.publish.runs import run_all
 
     pairs = [parameter.partition("=") for parameter in parameters or []]
     try:
         notebooks = list(dict.fromkeys(map(find, names))) if names else shipped()
-        if len({notebook.stem for notebook in notebooks}) < len(notebooks):
-            raise ValueError("two of the notebooks have the same name, so one report would replace the other")
-        runs = share_out({key: _value(text) for key, _, text in pairs}, notebooks)
-        out.mkdir(parents=True, exist_ok=True)
-        passed = [_publish(notebook, values, out) for notebook, values in runs.items()]
+        jobs = share_out({key: _value(text) for key, _, text in pairs}, notebooks)
+        site.prepare(out, [notebook.stem for notebook in notebooks])
+        try:
+            runs = run_all(jobs)
+        except KeyboardInterrupt:
+            typer.echo(f"Interrupted. The reports in {out} are as they were.", err=True)
+            raise typer.Exit(INTERRUPTED) from None
+        site.publish(out, runs, _overflow_explorer())
     except (ValueError, OSError) as error:
         refuse(error)
-    raise typer.Exit(0 if all(passed) else 1)
+    for run in runs:
+        page = out / f"{run.name}.html"
+        typer.echo(f"FAILED  {page}  {run.failure}" if run.failure else f"passed  {page}")
+    typer.echo(f"index   {out / site.INDEX}")
+    raise typer.Exit(1 if any(run.failure for run in runs) else 0)
 
 
-def _publish(notebook: Path, parameters: dict[str, object], out: Path) -> bool:
-    from nbclient.exceptions import DeadKernelError
-    from papermill import PapermillExecutionError
-    from rich.console import Console
+def _overflow_explorer() -> "Fragment":
+    """At the pool of FlashInfer's incident."""
+    from kernellib.incidents.gdn_pool import HEAD_ELEMENTS, MODELS, STATE_BYTES
+    from kernellib.viz.overflow_explorer import explore_overflow
 
-    from kernellib.publish.page import render
-    from kernellib.publish.running import execute
-
-    failure = None
-    page = out / f"{notebook.stem}.html"
-    with tempfile.TemporaryDirectory() as scratch, Console(stderr=True).status(f"Running {notebook.stem}"):
-        executed = Path(scratch) / notebook.name
-        try:
-            execute(notebook, parameters, executed)
-        except PapermillExecutionError as error:
-            failure = f"{error.ename}: {error.evalue}"
-        except DeadKernelError:
-            failure = "its Python process died"
-        write_whole(page, render(executed, passed=failure is None))
-    typer.echo(f"{'FAILED' if failure else 'passed'}  {page}{f'  {failure}' if failure else ''}")
-    return failure is None
+    return explore_overflow(
+        MODELS, STATE_BYTES, HEAD_ELEMENTS, model="Qwen3-Next-80B-A3B", dtype="float32", padding_heads=1
+    )
 
 
 def _value(text: str) -> object:

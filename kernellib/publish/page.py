@@ -1,51 +1,46 @@
-"""An executed notebook as one HTML file, with its maths as MathML and nothing to fetch."""
+"""The cells of an executed notebook as HTML, with nothing to fetch."""
 
-import re
-from pathlib import Path
+import copy
+from dataclasses import dataclass
 from typing import Any
 
-import nbformat
-from latex2mathml.converter import convert
+import jinja2
+from bs4 import BeautifulSoup
 from nbconvert import HTMLExporter
-from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
-from pygments.formatters import HtmlFormatter
 
-TEMPLATES = Path(__file__).with_name("templates")
+from kernellib.publish.prose import to_html
+from kernellib.publish.runs import Run
 
 
-class _MathRenderer(IPythonRenderer):
-    def inline_math(self, body: str) -> str:
-        return convert(body)
-
-    def block_math(self, body: str) -> str:
-        return convert(body, display="block")
+@dataclass(frozen=True)
+class Body:
+    html: str
+    # Each section's anchor and heading.
+    sections: dict[str, str]
 
 
 class _Exporter(HTMLExporter):
-    def markdown2html(self, source: str) -> str:
-        return MarkdownWithMath(renderer=_MathRenderer(escape=False, exclude_anchor_links=True)).render(source)
+    @jinja2.pass_context
+    def markdown2html(self, context: Any, source: str) -> str:
+        return to_html(source, context.get("cell", {}).get("attachments"))
 
 
-def render(executed: Path, passed: bool) -> str:
-    notebook = nbformat.read(executed, as_version=4)
-    exporter = _Exporter(
-        template_name="basic",
-        template_file="report.html.j2",
-        extra_template_paths=[str(TEMPLATES)],
-        exclude_input_prompt=True,
-        exclude_output_prompt=True,
-    )
-    details = {
-        "title": _title(notebook) or executed.stem,
-        "passed": passed,
-        "date": notebook.metadata.papermill.start_time[:10],
-        "code_css": HtmlFormatter().get_style_defs(".highlight"),
-    }
-    page, _ = exporter.from_notebook_node(notebook, resources={"report": details})
-    return page
-
-
-def _title(notebook: Any) -> str | None:
-    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    heading = re.search(r"^# (.+)", prose, re.MULTILINE)
-    return heading[1] if heading else None
+def render(run: Run) -> Body:
+    notebook = copy.deepcopy(run.notebook)
+    if run.failed_cell is not None:
+        # nbconvert turns tags into classes.
+        notebook.cells[run.failed_cell].metadata.tags.append("failed-here")
+        for cell in notebook.cells[run.failed_cell + 1 :]:
+            if cell.cell_type == "code" and cell.execution_count is None:
+                cell.metadata.tags.append("not-run")
+    exporter = _Exporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True)
+    cells = BeautifulSoup(exporter.from_notebook_node(notebook)[0], "html.parser")
+    for cell in cells.select(".celltag_failed-here"):
+        cell["id"] = "failure"
+    sections: dict[str, str] = {}
+    for heading in cells.select(".text_cell h2"):
+        # JupyterLab's anchors, so that one link serves both.
+        anchor = heading.text.replace(" ", "-")
+        heading["id"] = anchor = f"{anchor}-{len(sections)}" if anchor in sections else anchor
+        sections[anchor] = heading.text
+    return Body(str(cells), sections)

@@ -2,14 +2,17 @@
 
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import nbformat
 import papermill
-from traitlets.config import Config
 
+from kernellib.publish._kernel import kernel_manager
 from kernellib.stored import NOTEBOOKS
+
+_LOG_CHARACTERS = 2000
 
 
 def shipped() -> list[Path]:
@@ -40,14 +43,36 @@ def share_out(parameters: Mapping[str, object], notebooks: Sequence[Path]) -> di
     }
 
 
-def execute(notebook: Path, parameters: Mapping[str, object], output: Path) -> None:
-    """Raises papermill's PapermillExecutionError if a cell fails. `output` then holds the run up to that cell."""
-    # Sockets in a private folder: nobody else on the machine can listen, and parallel runs cannot race for a port.
-    with tempfile.TemporaryDirectory() as sockets:
-        config = Config(KernelManager=Config(transport="ipc", ip=f"{sockets}/kernel"))
-        papermill.execute_notebook(
-            notebook, output, dict(parameters), kernel_name="python3", progress_bar=False, config=config
-        )
+def execute(
+    notebook: Path,
+    parameters: Mapping[str, object],
+    output: Path,
+    *,
+    threads: int | None = None,
+    on_cell: Callable[[int, int], None] = lambda done, total: None,
+    stop: threading.Event | None = None,
+) -> None:
+    """Raises papermill's PapermillExecutionError if a cell fails, and RuntimeError if the process dies or is stopped.
+
+    `output` then holds the run up to that cell.
+    """
+    total = len(nbformat.read(notebook, as_version=4).cells) + bool(parameters)
+    with tempfile.TemporaryDirectory() as private, Path(private, "log").open("a+", errors="replace") as log:
+        try:
+            papermill.execute_notebook(
+                _literal(notebook),
+                _literal(output),
+                dict(parameters),
+                kernel_name="python3",
+                language="python",
+                progress_bar=False,
+                kernel_manager_class=kernel_manager(Path(private), log, threads, stop),
+                on_cell_start=lambda cell, cell_index: on_cell(cell_index, total),
+            )
+        except RuntimeError as error:
+            log.seek(0)
+            error.add_note(log.read()[-_LOG_CHARACTERS:])
+            raise
 
 
 def copy_shipped(folder: Path) -> None:
@@ -63,4 +88,9 @@ def _declared(notebook: Path) -> set[str]:
         nbformat.validate(nbformat.read(notebook, as_version=4))
     except (ValueError, AttributeError, nbformat.ValidationError) as error:
         raise ValueError(f"{notebook} is not a valid notebook: {str(error).splitlines()[0]}") from None
-    return set(papermill.inspect_notebook(str(notebook)))
+    return set(papermill.inspect_notebook(_literal(notebook)))
+
+
+def _literal(path: Path) -> str:
+    """papermill reads a path as a format string."""
+    return str(path).replace("{", "{{").replace("}", "}}")

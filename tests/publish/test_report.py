@@ -1,50 +1,109 @@
+import json
+import os
 import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 
-import nbformat
 import pytest
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
-from typer.testing import CliRunner
+from bs4 import BeautifulSoup
 
-from kernellib.cli import app
+from kernellib.publish import runs
 from kernellib.publish.running import copy_shipped, shipped
+from tests.publish.writing import report, write_notebook
 
 
-def write_notebook(path, code):
-    cells = [
-        new_markdown_cell("# Slots & lanes\n\nThe limit is $2^{31}$."),
-        new_code_cell("size = 1\nlabel = ''", metadata={"tags": ["parameters"]}),
-        new_code_cell(code),
-    ]
-    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    nbformat.write(new_notebook(cells=cells, metadata={"kernelspec": kernel}), path)
-    return str(path)
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
-def report(*arguments):
-    return CliRunner().invoke(app, ["report", *map(str, arguments)])
-
-
-def test_a_report_is_one_offline_page_with_the_parameters_applied(tmp_path):
-    notebook = write_notebook(tmp_path / "mine.ipynb", "print(size * 2, label)")
+def test_a_report_is_one_offline_page_with_the_parameters_applied(tmp_path, monkeypatch):
+    # A kernel of the user's own, which would have another Python and other packages than the page names.
+    spec = tmp_path / "kernels" / "python3" / "kernel.json"
+    spec.parent.mkdir(parents=True)
+    spec.write_text(json.dumps({"argv": ["false"], "display_name": "Other", "language": "python"}))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    notebook = write_notebook(tmp_path / "my {size}.ipynb", "print(size * 2, label)")
     result = report(notebook, "-p", "size", "-21", "-p", "label", "<script>a=b", "--out", tmp_path / "out")
     assert result.exit_code == 0, result.output
-    (page,) = (tmp_path / "out").iterdir()
-    html = page.read_text()
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"my {size}.html", "index.html"}
+    html = (tmp_path / "out" / "my {size}.html").read_text()
     assert "-42 &lt;script&gt;a=b" in html
     assert "<title>Slots &amp; lanes</title>" in html
     assert "<msup><mn>2</mn>" in html
+    assert f"torch {runs.version('torch')}" in html
     assert not re.search(r"<script|(src|href)=.?https?:", html)
 
 
-def test_a_failed_run_keeps_its_output_and_the_others_still_run(tmp_path):
-    failing = write_notebook(tmp_path / "failing.ipynb", "print(6 * 7 * 1000)\nraise KeyError('slot')")
-    result = report(failing, write_notebook(tmp_path / "passing.ipynb", "size"), "--out", tmp_path)
+def test_each_failure_is_shown_at_its_cell_and_the_others_are_published(tmp_path):
+    endings = {"raises": "raise KeyError('<slot>')", "dies": "import os; os._exit(3)", "exits": "raise SystemExit"}
+    notebooks = [
+        write_notebook(tmp_path / f"{name}.ipynb", "print(6 * 7 * 1000)", ending, "print(6 * 7 * 1001)")
+        for name, ending in (endings | {"passes": "size"}).items()
+    ]
+    result = report(*notebooks, "--out", tmp_path)
     assert result.exit_code == 1
-    assert "KeyError: 'slot'" in result.output
-    html = (tmp_path / "failing.html").read_text()
-    assert "42000" in html
-    assert 'class="failed"' in html
-    assert "every cell passed" in (tmp_path / "passing.html").read_text()
+    assert f"FAILED  {tmp_path}/raises.html  KeyError: '<slot>'" in result.stdout
+    for name, error in [("raises", "KeyError: '<slot>'"), ("dies", "process died"), ("exits", "SystemExit")]:
+        page = BeautifulSoup((tmp_path / f"{name}.html").read_text(), "html.parser")
+        assert page.select_one("#failure .input").text.strip() == endings[name]
+        assert error in page.select_one("#failure .output_error").text
+        assert error in page.select_one(".alert").text
+        assert [output.text.strip() for output in page.select(".output_stdout")] == ["42000"]
+        assert [cell.text.strip() for cell in page.select(".celltag_not-run")] == ["print(6 * 7 * 1001)"]
+    assert "every cell passed" in (tmp_path / "passes.html").read_text()
+    assert "1 of 4 passed" in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.parametrize(("gpu", "overlap"), [(None, True), ("A card", False)])
+def test_notebooks_run_side_by_side_but_take_turns_on_a_gpu(gpu, overlap, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    monkeypatch.setattr(runs, "_gpu", lambda parameters: gpu)
+    # Side by side, each waits for the other to arrive.
+    meeting = f"""import pathlib, time
+folder = pathlib.Path({str(tmp_path)!r})
+(folder / f"{{label}}.here").touch()
+for _ in range({1200 * overlap}):
+    if len([*folder.glob("*.here")]) < 2:
+        time.sleep(0.05)"""
+    first, second = runs.run_all(
+        {write_notebook(tmp_path / f"{name}.ipynb", meeting): {"label": name} for name in "ab"}
+    )
+    assert (first.failure, second.failure) == (None, None)
+    assert (second.notebook.metadata.papermill.start_time < first.notebook.metadata.papermill.end_time) == overlap
+    assert first.device.startswith(gpu or "CPU")
+
+
+@pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+def test_an_interrupted_run_leaves_the_previous_reports_and_no_process(interrupt, tmp_path):
+    out, pid = tmp_path / "out", tmp_path / "pid"
+    out.mkdir()
+    previous = {"index.html": '<meta name="generator" content="kernellib">', "quick.html": "old", "slow.html": "older"}
+    for name, text in previous.items():
+        (out / name).write_text(text)
+    quick = write_notebook(tmp_path / "quick.ipynb")
+    slow = write_notebook(
+        tmp_path / "slow.ipynb", f"import os, time\nos.symlink(f'/proc/{{os.getpid()}}', '{pid}')\ntime.sleep(100)"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-m", "kernellib", "report", quick, slow, "--out", out],
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as command:
+        assert any(line.startswith("1/2 quick ran") for line in command.stderr)
+        wait_until(pid.exists)
+        command.send_signal(interrupt)
+        assert command.wait(30) == (130 if interrupt == signal.SIGINT else -interrupt)
+    assert {path.name: path.read_text() for path in out.iterdir()} == previous
+    wait_until(lambda: not Path(pid, "cwd").exists())
 
 
 @pytest.mark.parametrize(
@@ -67,6 +126,15 @@ def test_a_file_that_is_no_notebook(tmp_path):
     result = report(tmp_path / "broken.ipynb", "--out", tmp_path / "out")
     assert result.exit_code == 2
     assert "is not a valid notebook" in result.output
+
+
+def test_no_page_is_lost_to_the_index(tmp_path):
+    result = report(write_notebook(tmp_path / "index.ipynb"), "--out", tmp_path)
+    assert (result.exit_code, "rename the notebook" in result.output) == (2, True)
+    (tmp_path / "index.html").write_text("my home page")
+    result = report("gdn", "--out", tmp_path)
+    assert (result.exit_code, "is not kernellib's" in result.output) == (2, True)
+    assert (tmp_path / "index.html").read_text() == "my home page"
 
 
 def test_lab_copies_notebooks_only_into_a_folder_without_any(tmp_path):
