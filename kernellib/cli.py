@@ -6,6 +6,7 @@ from kernellib.commands.audit import audit
 from kernellib.commands.bench import bench
 from kernellib.commands.lab import lab
 from kernellib.commands.report import ReportCommand, report
+from kernellib.commands.survey import survey
 
 app = typer.Typer(
     help="GPU kernels for LLM inference, an address auditor, and the notebooks that explain them.",
@@ -14,5 +15,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(cls=ReportCommand)(report)
-for command in (lab, audit, bench):
+for command in (lab, audit, survey, bench):
     app.command()(command)

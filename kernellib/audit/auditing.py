@@ -20,7 +20,7 @@ from kernellib.audit.worker import Output, Worker, start_worker
 DEFAULT_ARCH = "sm_90"
 DEFAULT_TIMEOUT = 120.0
 # The share of the time limit that one launch may take, so that a hard one leaves time for the rest.
-_SHARE_IN_A_SEARCH, _SHARE_OTHERWISE = 1 / 20, 1 / 4
+SHARE_IN_A_SEARCH, SHARE_OTHERWISE = 1 / 20, 1 / 4
 # After this share, a search tries only the sizes that it must.
 _SHARE_FOR_THOROUGHNESS = 1 / 6
 _LONGEST_TIMEOUT = 1e6
@@ -67,10 +67,10 @@ def launches(
     If one size is a `range`, they are those of each size in turn. Raises `CaseError` unless the case runs to its end.
     """
     found, sizes = find_case(case, sizes)
-    name, runs = _ranged_size(sizes), []
+    name, runs = ranged_size(sizes), []
     with _session(found, Options(arch, timeout=timeout), sys.stdout.write) as session:
         for each in [sizes] if name is None else (sizes | {name: size} for size in sizes[name]):
-            run = session.run(each, quick=True, share=_SHARE_IN_A_SEARCH, keep_launches=True)
+            run = session.run(each, quick=True, share=SHARE_IN_A_SEARCH, keep_launches=True)
             if run.ending.error is not None:
                 raise _case_error(found, [run], 1)
             if run.ending.gaps:
@@ -86,10 +86,10 @@ def run_audit(
     output: Output,
     progress: Callable[[Run], object] = lambda run: None,
 ) -> Report:
-    name, start = _ranged_size(sizes), time.monotonic()
+    name, start = ranged_size(sizes), time.monotonic()
     with _session(case, options, output) as session:
         if name is None:
-            runs = [session.run(sizes, quick=False, share=_SHARE_OTHERWISE)]
+            runs = [session.run(sizes, quick=False, share=SHARE_OTHERWISE)]
             shown, searched = runs[0], None
         else:
             runs, complete = _search(session, sizes, name, progress)
@@ -102,17 +102,21 @@ def run_audit(
     return replace(report, notes=(*report.notes, _HURRIED)) if session.hurried else report
 
 
-class _Session:
-    def __init__(self, worker: Worker, timeout: float, output: Output) -> None:
-        self._worker, self._timeout, self._deadline = worker, timeout, time.monotonic() + timeout
-        self._output: Output | None = output
+class Session:
+    """The runs of one case, under one time limit. `case` is needed if the worker was started for another."""
+
+    def __init__(self, worker: Worker, timeout: float, output: Output | None, case: Case | None = None) -> None:
+        self._worker, self._output, self._case = worker, output, case
+        self._timeout = min(timeout, _LONGEST_TIMEOUT)
+        self._deadline = time.monotonic() + self._timeout
         self._first_run_ended = self._deadline
         self.hurried = False
 
     def run(self, sizes: dict[str, Any], quick: bool, share: float, keep_launches: bool = False) -> Run:
         # What the case prints is shown once, and not again at every size.
         output, self._output = self._output, None
-        run = self._worker.run(Request(sizes, quick, self._deadline, self._timeout * share, keep_launches), output)
+        request = Request(sizes, quick, self._deadline, self._timeout * share, keep_launches, self._case)
+        run = self._worker.run(request, output)
         self._first_run_ended = min(self._first_run_ended, time.monotonic())
         return run
 
@@ -123,36 +127,36 @@ class _Session:
 
 
 @contextlib.contextmanager
-def _session(case: Case, options: Options, output: Output) -> Iterator[_Session]:
+def _session(case: Case, options: Options, output: Output) -> Iterator[Session]:
     with start_worker(case, DEVICES[options.arch], options.all_configs) as worker:
-        yield _Session(worker, min(options.timeout, _LONGEST_TIMEOUT), output)
+        yield Session(worker, options.timeout, output)
 
 
-class _WorkerEndedError(Exception):
+class WorkerEndedError(Exception):
     pass
 
 
 def _search(
-    session: _Session, sizes: dict[str, Any], name: str, progress: Callable[[Run], object]
+    session: Session, sizes: dict[str, Any], name: str, progress: Callable[[Run], object]
 ) -> tuple[list[Run], bool]:
     """The runs by size, and whether the search got to its end."""
     runs: list[Run] = []
 
     def probe(size: int) -> Answer:
-        run = session.run(sizes | {name: size}, quick=True, share=_SHARE_IN_A_SEARCH)
+        run = session.run(sizes | {name: size}, quick=True, share=SHARE_IN_A_SEARCH)
         runs.append(run)
         progress(run)
         if run.ending.final:
-            raise _WorkerEndedError
+            raise WorkerEndedError
         variant = "\n".join(sorted({audited.variant for audited in run.launches}))
         return Answer(run.outcome == "fault", None if run.outcome == "raised" else variant)
 
-    with contextlib.suppress(_WorkerEndedError):
+    with contextlib.suppress(WorkerEndedError):
         search(sizes[name], probe, session.should_hurry)
     return sorted(runs, key=lambda run: run.sizes[name]), not runs[-1].ending.final
 
 
-def _in_full(session: _Session, runs: list[Run], complete: bool) -> Run:
+def _in_full(session: Session, runs: list[Run], complete: bool) -> Run:
     """The run to report: the first that failed, or else one that was undecided, or else the largest."""
     faulty = [run for run in runs if run.outcome == "fault"]
     undecided = [run for run in runs if run.outcome == "undecided"]
@@ -160,13 +164,13 @@ def _in_full(session: _Session, runs: list[Run], complete: bool) -> Run:
     chosen = [*faulty, *(run for run in runs if run.ending.final), *undecided, *clean, *runs][0]
     if not complete or chosen.outcome not in ("fault", "clean"):
         return chosen
-    again = session.run(chosen.sizes, quick=False, share=_SHARE_OTHERWISE)
+    again = session.run(chosen.sizes, quick=False, share=SHARE_OTHERWISE)
     if again.outcome == "fault" and chosen.outcome == "clean":
         runs[runs.index(chosen)] = again
     return again if again.outcome in ("fault", chosen.outcome) else chosen
 
 
-def _ranged_size(sizes: dict[str, Any]) -> str | None:
+def ranged_size(sizes: dict[str, Any]) -> str | None:
     ranged = [name for name, size in sizes.items() if isinstance(size, range)]
     if len(ranged) > 1:
         raise UsageError(f"Only one size can be a range, but {' and '.join(ranged)} are. Give the others one value.")

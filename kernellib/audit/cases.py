@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from kernellib.audit import transport
@@ -38,20 +39,26 @@ class FunctionInFile:
     name: str
 
     def load(self) -> Function:
-        sys.path.insert(0, str(self.path.parent))
-        sys.argv = [str(self.path)]
-        module_name = f"{self.path.stem}_case" if self.path.stem in sys.modules else self.path.stem
-        spec = importlib.util.spec_from_file_location(module_name, self.path)
-        if spec is None or spec.loader is None:
-            raise UsageError(f"{self.path} is not a Python file.")
-        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        module = _import_file(self.path)
         if not callable(getattr(module, self.name, None)):
             defined = [
-                name for name, it in vars(module).items() if inspect.isfunction(it) and it.__module__ == module_name
+                name for name, it in vars(module).items() if inspect.isfunction(it) and it.__module__ == module.__name__
             ]
             raise UsageError(f"{self.path} has no function {self.name!r}. It defines: {', '.join(defined) or 'none'}.")
         return getattr(module, self.name)
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    sys.path.insert(0, str(path.parent))
+    sys.argv = [str(path)]
+    name = f"{path.stem}_case" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{path} is not a Python file.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 @dataclass(frozen=True)

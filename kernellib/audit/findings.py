@@ -170,7 +170,7 @@ class Lane:
 
 @dataclass(frozen=True)
 class LaneTrace:
-    """The lanes of one access in one program, ordered by intended offset, state and thread.
+    """The lanes of one access in one program, sorted by intended offset, then by state and thread.
 
     A tile smaller than the block is held by several threads at once, and appears once for each.
     """

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kernellib.audit.cases import Case
 from kernellib.audit.findings import Finding, Gap, LaunchResult
 from kernellib.audit.records import Launch, SourceLine
 
@@ -22,6 +23,8 @@ class Request:
     deadline: float
     seconds_per_launch: float
     keep_launches: bool = False
+    # Takes the place of the worker's case from now on, which spares importing its libraries again.
+    case: Case | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ class Ending:
     error: str | None = None
     # No other size can be run after this one.
     final: bool = False
+    # The most that the tensors made in this run would take on a card at one time.
+    peak_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,14 @@ class Answer:
     variant: str | None
 
 
-def search(sizes: range, probe: Callable[[int], Answer], hurried: Callable[[], bool] = lambda: False) -> None:
+def search(
+    sizes: range, probe: Callable[[int], Answer], hurried: Callable[[], bool] = lambda: False, also: Iterable[int] = ()
+) -> None:
     """Call `probe` at most once for a size. The smallest size that failed is the result.
 
-    Once `hurried` says so, only the coarse pass and the bisections are finished.
+    Once `hurried` says so, only the coarse pass, the sizes in `also` and the bisections are finished.
     """
-    _Search(sizes, probe).run(hurried)
+    _Search(sizes, probe).run(hurried, also)
 
 
 class _Search:
@@ -39,8 +41,9 @@ class _Search:
         self.answers: dict[int, Answer] = {}
         self.first_failing = len(sizes)
 
-    def run(self, hurried: Callable[[], bool]) -> None:
+    def run(self, hurried: Callable[[], bool], also: Iterable[int]) -> None:
         self._try_each(self._coarse())
+        self._try_each(self._places(also))
         self._try_each(itertools.takewhile(lambda place: not hurried(), self._thorough()))
 
     def _thorough(self) -> Iterator[int]:

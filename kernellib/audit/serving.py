@@ -57,6 +57,8 @@ class _Server:
         self.sending = False
 
     def answer(self, request: Request) -> None:
+        if request.case is not None and request.case != self.case:
+            self.case, self.function = request.case, None
         judge = Judge(request)
         run = Recording(lambda captured: self._on_launch(captured, judge, request), self.all_configs)
         signal.signal(signal.SIGALRM, self._on_time_limit)
@@ -72,7 +74,7 @@ class _Server:
             error = _explain(raised, run)
         signal.setitimer(signal.ITIMER_REAL, 0)
         excerpts = _excerpts(SourceLine(gap.file, gap.line) for gap in run.gaps)
-        self._send(Ending(tuple(run.gaps), tuple(run.notes), excerpts, error, final=self.function is None))
+        self._send(Ending(tuple(run.gaps), tuple(run.notes), excerpts, error, self.function is None, run.peak_bytes))
 
     def _call(self, request: Request) -> None:
         stand_ins.reseed()

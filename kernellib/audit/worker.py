@@ -22,7 +22,11 @@ from kernellib.audit.errors import UsageError
 from kernellib.audit.findings import Gap
 from kernellib.audit.runs import OUT_OF_TIME, Audited, Ending, Request, Run
 
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from kernellib.audit.serving import serve; serve()"
+# At its default threshold of 700, the collector walks torch's million objects again and again.
+_START = (
+    "import gc, json, sys; gc.set_threshold(100_000); sys.path[:] = json.loads(sys.argv[1]); "
+    "from kernellib.audit.serving import serve; serve()"
+)
 _INSIDE = "KERNELLIB_AUDIT_WORKER"
 # These would stop Triton from compiling, from naming lines, or from keeping to its private cache.
 _UNSET = ("TRITON_INTERPRET", "TRITON_DISABLE_LINE_INFO", "TRITON_CACHE_MANAGER", "TRITON_OVERRIDE_ARCH", "USE_IR_LOC")

@@ -48,8 +48,11 @@ def writes(launch: Launch, execution: Execution, solver: Solver) -> tuple[Write,
         return everything(launch)
     stores: dict[int, list[MemoryAccess]] = defaultdict(list)
     for access in execution.accesses:
-        if access.operation != "load" and not solver.refutes_quickly(_live(access)):
-            stores[access.tensor.storage.address].append(access)
+        address = access.tensor.storage.address
+        # Of floats it matters only whether any is written.
+        known_written = address in stores and element_word(access.tensor) is None
+        if access.operation != "load" and (known_written or not solver.refutes_quickly(_live(access))):
+            stores[address].append(access)
     return tuple(
         Write(address, _stored_range(launch, accesses, solver), *outcome(accesses))
         for address, accesses in stores.items()

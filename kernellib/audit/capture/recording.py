@@ -50,6 +50,14 @@ class Recording:
     draws_read: list[Draw] = field(default_factory=list)
     # True once Python has been handed a made-up value, which may make one of its checks fail.
     invented_a_value: bool = False
+    # What this run's tensors would take on a card: now, and at most.
+    live_bytes: int = 0
+    peak_bytes: int = 0
+
+    def allocate(self, nbytes: int) -> None:
+        """A negative number frees."""
+        self.live_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

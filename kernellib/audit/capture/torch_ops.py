@@ -1,5 +1,6 @@
 """Runs each torch operator on meta tensors for its shapes, and on the shadows for what is known of its values."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -61,6 +62,12 @@ def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
     return (
         tensor if tensor.is_meta else torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=GPU)
     )
+
+
+def _count_memory(storage: torch.UntypedStorage) -> None:
+    run = recording.current()
+    run.allocate(storage.nbytes())
+    weakref.finalize(storage, run.allocate, -storage.nbytes())
 
 
 def _resize(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
@@ -179,6 +186,8 @@ class _Call:
         if not self.targets:
             for output in outputs:
                 shadows.shadow_of(output).on_device = to_device
+                if to_device:
+                    _count_memory(output.untyped_storage())
         if sampled is None and self.name not in _UNINITIALISED and all(map(shadows.is_small, outputs)):
             sampled = self._run_on_samples()
         samples = sampled or []

@@ -1,0 +1,110 @@
+"""The process that compute-sanitizer watches: it runs one case just below a kernel's threshold, and then at it."""
+
+import json
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernellib.audit.cases import find_case
+
+MARK = "kernellib-side: "
+# The sanitizer pads each allocation by this much.
+_PADDING_BYTES = 2**16
+_SLACK_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Trial:
+    call: str
+    # The sizes for "below" and for "at".
+    sides: dict[str, dict[str, Any]]
+    kernel: str
+    # The case's other kernels that fail at this size.
+    faulty_too: list[str]
+    # The argument whose address goes wrong, and how far outside its storage that lands.
+    tensor: str | None
+    reach_bytes: int
+
+    @property
+    def spacer_bytes(self) -> int:
+        return self.reach_bytes + _SLACK_BYTES if self.reach_bytes >= _PADDING_BYTES else 0
+
+
+class Watch:
+    """Leaves, of a case's Triton launches, the kernel on trial and those that may compute indices for it."""
+
+    def __init__(self, trial: Trial) -> None:
+        from triton.runtime.autotuner import Autotuner
+        from triton.runtime.jit import JITFunction
+
+        self._trial, self._launch = trial, JITFunction.run
+        # A CuTe DSL kernel does not pass through here.
+        self.launches = self._least = int(not trial.kernel.isidentifier())
+        self.refused = False
+        JITFunction.run = lambda kernel, *args, **kwargs: self._run(kernel, args, kwargs)
+        # If all configurations tie, the first wins, and that is the one that was audited.
+        Autotuner._bench = lambda *args, **kwargs: [1.0] * 3
+        Autotuner.check_disk_cache = lambda tuner, key, configs, benchmark: benchmark()
+
+    def run_side(self, side: str) -> dict[str, Any]:
+        case, sizes = find_case(self._trial.call, self._trial.sides[side])
+        self.launches, error = self._least, None
+        try:
+            case.load()(**sizes)
+            torch.cuda.synchronize()
+        except Exception as raised:
+            error = f"{type(raised).__name__}: {raised}".splitlines()[0]
+        return {"side": side, "launches": self.launches, "refused": self.refused, "error": error}
+
+    def _run(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = kernel.fn.__name__
+        if name != self._trial.kernel:
+            tensors = [it for it in tree_leaves((args, kwargs)) if isinstance(it, torch.Tensor)]
+            needed = name not in self._trial.faulty_too and not all(it.is_floating_point() for it in tensors)
+            return self._launch(kernel, *args, **kwargs) if needed else None
+        blamed = (dict(zip(kernel.arg_names, args, strict=False)) | kwargs).get(self._trial.tensor or "")
+        moved = None
+        if self._trial.spacer_bytes and isinstance(blamed, torch.Tensor):
+            moved = _moved_into_the_open(_bytes_of(blamed), self._trial.spacer_bytes)
+            args, kwargs = tree_map_only(torch.Tensor, lambda it: _follow(it, blamed, moved), (args, kwargs))
+        torch.cuda.synchronize()
+        self.launches, self.refused = self.launches + 1, True
+        compiled = self._launch(kernel, *args, **kwargs)
+        self.refused = False
+        torch.cuda.synchronize()
+        if moved is not None and isinstance(blamed, torch.Tensor):
+            _bytes_of(blamed).copy_(moved)
+        return compiled
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _moved_into_the_open(data: torch.Tensor, spacer_bytes: int) -> torch.Tensor:
+    """A copy between two allocations that are freed again: the sanitizer passes any address in a live allocation."""
+    neighbours = [data.new_empty(spacer_bytes), data.clone(), data.new_empty(spacer_bytes)]
+    return neighbours[1]
+
+
+def _follow(tensor: torch.Tensor, blamed: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
+    if tensor.untyped_storage().data_ptr() != blamed.untyped_storage().data_ptr():
+        return tensor
+    return moved.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _main(description: str) -> None:
+    trial = Trial(**json.loads(description))
+    watch = Watch(trial)
+    for side in trial.sides:
+        outcome = watch.run_side(side)
+        print(MARK + json.dumps(outcome), file=sys.stderr, flush=True)
+        if outcome["error"]:
+            return
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1])

@@ -1,0 +1,151 @@
+"""From the runs of one case to its part of the JSON: a verdict for each kernel, and one for the whole."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from kernellib.audit.each_kernel import Runs, fails_in, kernels_of
+from kernellib.audit.findings import Finding, Gap
+from kernellib.audit.records import SourceLine
+from kernellib.audit.runs import Run
+from kernellib.audit.sizes import spell_all
+from kernellib.survey.plan import Entry
+
+CaseResult = dict[str, Any]
+# The worst comes first.
+VERDICTS = ("fault", "error", "undecided", "clean")
+
+
+def not_run(entry: Entry, error: str) -> CaseResult:
+    return _heading(entry) | {"verdict": "error", "error": error}
+
+
+def summarise(entry: Entry, found: Runs) -> CaseResult:
+    runs, name = found.runs, found.searched
+    kernels = [_kernel(kernel, runs, name) for kernel in kernels_of(runs)]
+    raised = next((run for run in runs if run.ending.error is not None), None)
+    verdicts = [kernel["verdict"] for kernel in kernels] + ["error"] * (raised is not None)
+    verdict = min(verdicts, key=VERDICTS.index, default="undecided")
+    first_fault = next((run for run in runs if run.outcome == "fault"), None)
+    return _heading(entry) | {
+        "verdict": verdict,
+        "accepted": verdict != "clean" and _is_accepted(entry.accept, runs, name),
+        "first_failing": _searched_size(first_fault, name),
+        "search": name and _search(entry.sizes[name], runs, name) | {"hurried": found.hurried},
+        "error": raised and f"It raised{_at(raised, name)}:\n{raised.ending.error}",
+        "gaps": [_gap(gap, run, name) for gap, run in _first_gaps(runs)],
+        "notes": list(dict.fromkeys(note for run in runs for note in run.ending.notes)),
+        "kernels": kernels,
+    }
+
+
+def _heading(entry: Entry) -> CaseResult:
+    return {
+        "name": entry.name,
+        "call": entry.call,
+        "package": entry.package,
+        "note": entry.note,
+        "sizes": {name: size for name, size in entry.sizes.items() if not isinstance(size, range)},
+        "arch": entry.options.arch,
+        "memory_gb": entry.memory_gb,
+        "accept": entry.accept,
+        "verdict": None,
+        "accepted": False,
+        **dict.fromkeys(("first_failing", "search", "error")),
+        **{key: [] for key in ("gaps", "notes", "kernels")},
+    }
+
+
+def _is_accepted(accept: int | None, runs: Sequence[Run], name: str | None) -> bool:
+    """Whether the search got to its end, and all that went wrong lies above the accepted size."""
+    if accept is None or name is None or any(run.ending.final for run in runs):
+        return False
+    outcomes = {run.outcome for run in runs if run.sizes[name] <= accept}
+    return outcomes - {"no launch"} == {"clean"}
+
+
+def _search(sizes: range, runs: Sequence[Run], name: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "first": sizes[0],
+        "last": runs[-1].sizes[name],
+        "step": sizes.step,
+        "gigabytes": _gigabytes(runs[-1]),
+        "complete": not any(run.ending.final for run in runs),
+        "tried": [run.sizes[name] for run in runs],
+    }
+
+
+def _kernel(kernel: str, runs: Sequence[Run], name: str | None) -> dict[str, Any]:
+    """A run that was not followed to its end may have launched any kernel again, so it leaves none clean."""
+    launched = [run for run in runs if any(it.result.kernel == kernel for it in run.launches)]
+    failing = next((run for run in launched if fails_in(run, kernel)), None)
+    gaps = [(gap, run) for run in launched for gap in run.gaps if gap.kernel == kernel]
+    followed = not any(run.ending.gaps or run.ending.error is not None for run in runs)
+    shown = failing or launched[-1]
+    result = {
+        "kernel": kernel,
+        "verdict": "fault" if failing else "clean" if followed and not gaps else "undecided",
+        "first_failing": _searched_size(failing, name),
+        "largest": _searched_size(launched[-1], name),
+        "gigabytes": _gigabytes(shown),
+        "gaps": [_gap(gap, run, name) for gap, run in gaps[:1]],
+        "faults": [],
+    }
+    if failing is None:
+        return result
+    faults = [it for it in failing.findings if it.kernel == kernel and it.severity == "fault"]
+    # One entry for each line, whichever tensors it spoils.
+    lines = dict.fromkeys((it.kind, it.file, it.line) for it in faults)
+    firsts = [next(it for it in faults if (it.kind, it.file, it.line) == line) for line in lines]
+    return result | {"faults": [_fault(it, failing) for it in firsts], "confirmation": {"status": "unconfirmed"}}
+
+
+def _fault(finding: Finding, run: Run) -> dict[str, Any]:
+    excerpt = run.excerpts.get(SourceLine(finding.file, finding.line), {})
+    return {
+        "kind": finding.kind,
+        "file": _short(finding.file),
+        "line": finding.line,
+        "source": excerpt.get(finding.line, "").strip(),
+        "message": finding.message,
+        "advice": finding.advice,
+        "arithmetic": finding.arithmetic,
+        "operation": finding.operation,
+        "tensor": finding.tensor,
+        "landing": finding.landing and asdict(finding.landing),
+    }
+
+
+def _first_gaps(runs: Sequence[Run]) -> list[tuple[Gap, Run]]:
+    """The gaps that belong to no kernel, each with the smallest size that has it."""
+    gaps = {gap: run for run in reversed(runs) for gap in run.ending.gaps}
+    if all(run.outcome == "no launch" for run in runs):
+        gaps[Gap("", "", 0, "No kernel launch was seen.")] = runs[-1]
+    return list(gaps.items())
+
+
+def _gap(gap: Gap, run: Run, name: str | None) -> dict[str, Any]:
+    return {"file": _short(gap.file), "line": gap.line, "reason": gap.reason, "at": _searched_size(run, name)}
+
+
+def _searched_size(run: Run | None, name: str | None) -> dict[str, int] | None:
+    return {name: run.sizes[name]} if run and name else None
+
+
+def _at(run: Run, name: str | None) -> str:
+    return f" at {spell_all({name: run.sizes[name]})}" if name else ""
+
+
+def _gigabytes(run: Run) -> float:
+    """A run that was cut short has no peak, and a tensor made at import is in none."""
+    return float(f"{max([run.ending.peak_bytes, *(it.tensor_bytes for it in run.launches)]) / 1e9:.4g}")
+
+
+def _short(file: str) -> str:
+    """As Python would import it, or from the working directory, so that a stored result names no machine's folders."""
+    path, roots = Path(file), [Path(folder).absolute() for folder in (*sys.path, ".")]
+    inside = [str(path.relative_to(root)) for root in roots if path.is_relative_to(root) and root != root.parent]
+    return min(inside, key=len, default=file)

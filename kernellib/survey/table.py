@@ -1,0 +1,99 @@
+"""A survey's result as one table, with the reasons and the counts under it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from kernellib.audit.sizes import spell_all
+from kernellib.survey.results import VERDICTS, CaseResult
+
+_COLOURS = {"clean": "green", "accepted": "cyan", "fault": "bold red", "undecided": "yellow", "error": "magenta"}
+
+
+def status(case: CaseResult) -> str:
+    return "accepted" if case["accepted"] else case["verdict"]
+
+
+def distinct_kernels(cases: Sequence[CaseResult]) -> list[tuple[CaseResult, dict[str, Any]]]:
+    """Each kernel of each package once, with the case in which it does worst."""
+    worst: dict[tuple[str | None, str], tuple[CaseResult, dict[str, Any]]] = {}
+    for case in cases:
+        for kernel in case["kernels"]:
+            key = case["package"], kernel["kernel"]
+            if key not in worst or _badness(kernel) < _badness(worst[key][1]):
+                worst[key] = case, kernel
+    return list(worst.values())
+
+
+def _badness(kernel: dict[str, Any]) -> tuple[int, float]:
+    return VERDICTS.index(kernel["verdict"]), kernel["gigabytes"] * (1 if kernel["verdict"] == "fault" else -1)
+
+
+def render(result: dict[str, Any], every_kernel: bool = False) -> Iterator[RenderableType]:
+    cases = result["cases"]
+    table = Table("case", "verdict", "first failing", "GB", "line", "kernel", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[3].justify = "right"
+    for column in table.columns:
+        column.overflow = "fold"
+    for case in cases:
+        for place, (verdict, *cells) in enumerate(_rows(case, every_kernel)):
+            table.add_row(Text("" if place else case["name"]), Text(verdict, _COLOURS[verdict]), *map(Text, cells))
+    yield table
+    for case in cases:
+        yield from (Text.assemble((f"{case['name']}: ", "bold"), remark) for remark in _remarks(case))
+    kernels = [kernel["verdict"] for _, kernel in distinct_kernels(cases)]
+    yield Text(f"{_counts('case', map(status, cases))} {_counts('kernel', iter(kernels))} {result['seconds']:.0f} s.")
+
+
+def _counts(noun: str, verdicts: Iterator[str]) -> str:
+    counts = Counter(verdicts)
+    parts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _COLOURS if counts[verdict])
+    return f"{counts.total()} {noun}{'' if counts.total() == 1 else 's'}{': ' if parts else ''}{parts}."
+
+
+def _rows(case: CaseResult, every_kernel: bool) -> list[tuple[str, ...]]:
+    kernels = sorted(case["kernels"], key=_badness)
+    shown = [it for it in kernels if every_kernel or it["faults"] or it["gaps"]]
+    rows = [_kernel_row(case, kernel) for kernel in shown]
+    if shown and shown[0]["verdict"] == case["verdict"]:
+        return rows
+    if case["verdict"] == "clean":
+        names = kernels[0]["kernel"] if len(kernels) == 1 else f"all {len(kernels)}"
+        return [(*_kernel_row(case, kernels[0])[:-1], names)]
+    return [(status(case), "", "", _place(case["gaps"][0]) if case["gaps"] else "", ""), *rows]
+
+
+def _kernel_row(case: CaseResult, kernel: dict[str, Any]) -> tuple[str, ...]:
+    verdict = "accepted" if case["accepted"] and kernel["verdict"] != "clean" else kernel["verdict"]
+    size = spell_all(kernel["first_failing"] or {})
+    if kernel["verdict"] == "clean" and kernel["largest"]:
+        size = f"none to {spell_all(kernel['largest'])}"
+    places = kernel["faults"] or kernel["gaps"]
+    gigabytes = "" if kernel["verdict"] == "undecided" else f"{kernel['gigabytes']:,.1f}"
+    return verdict, size, gigabytes, _place(places[0]) if places else "", kernel["kernel"]
+
+
+def _place(where: dict[str, Any]) -> str:
+    return f"{'/'.join(Path(where['file']).parts[-2:])}:{where['line']}" if where["file"] else ""
+
+
+def _remarks(case: CaseResult) -> Iterator[str]:
+    if case["accepted"]:
+        return
+    if case["error"]:
+        yield case["error"]
+    for gap in case["gaps"]:
+        yield gap["reason"]
+    for kernel in case["kernels"]:
+        for gap in kernel["gaps"]:
+            yield f"{kernel['kernel']}{' at ' if gap['at'] else ''}{spell_all(gap['at'] or {})}: {gap['reason']}"
+    if case["accept"] is not None and any(size <= case["accept"] for size in (case["first_failing"] or {}).values()):
+        yield f"it fails at {spell_all(case['first_failing'])}, and must be clean up to {case['accept']:,}."
+    if case["search"] and case["search"]["hurried"]:
+        yield "Each size takes long, so fewer were tried than usual. A larger timeout tries more."
