@@ -71,10 +71,9 @@ class _Server:
             self._send(mistake)
             return
         except BaseException as raised:  # sys.exit and pytest.skip raise no `Exception`.
-            error = _explain(raised, run)
+            error = explain(raised, run)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        excerpts = _excerpts(SourceLine(gap.file, gap.line) for gap in run.gaps)
-        self._send(Ending(tuple(run.gaps), tuple(run.notes), excerpts, error, self.function is None, run.peak_bytes))
+        self._send(ending_of(run, error, final=self.function is None))
 
     def _call(self, request: Request) -> None:
         stand_ins.reseed()
@@ -91,17 +90,9 @@ class _Server:
 
     def _on_launch(self, captured: Captured, judge: Judge, request: Request) -> Sequence[Write]:
         with self.lock:
-            start = time.monotonic()
-            result, launch = judge.judge(captured)
-            seconds = time.monotonic() - start
-            places = [SourceLine(it.file, it.line) for it in result.findings]
-            places += [SourceLine(gap.file, gap.line) for gap in result.gaps]
-            places += [finding.access for finding in result.findings if finding.access]
-            kept = captured.launch if request.keep_launches else launch if result.verdict == "fault" else None
-            nbytes = sum({tensor.storage.address: tensor.storage.nbytes for tensor in launch.tensors}.values())
-            excerpts = _excerpts(places)
-            self._send(Audited(result, launch.grid, nbytes, captured.variant, captured.config, seconds, excerpts, kept))
-        return result.writes
+            audited = audit_launch(captured, judge, request.keep_launches)
+            self._send(audited)
+        return audited.result.writes
 
     def _on_time_limit(self, number: int, frame: FrameType | None) -> None:
         if self.sending:
@@ -120,7 +111,24 @@ class _Server:
             self.sending = False
 
 
-def _explain(error: BaseException, run: Recording) -> str | None:
+def audit_launch(captured: Captured, judge: Judge, keep: bool = False) -> Audited:
+    start = time.monotonic()
+    result, launch = judge.judge(captured)
+    seconds = time.monotonic() - start
+    places = [SourceLine(it.file, it.line) for it in result.findings]
+    places += [SourceLine(gap.file, gap.line) for gap in result.gaps]
+    places += [finding.access for finding in result.findings if finding.access]
+    kept = captured.launch if keep else launch if result.verdict == "fault" else None
+    nbytes = sum({tensor.storage.address: tensor.storage.nbytes for tensor in launch.tensors}.values())
+    return Audited(result, launch.grid, nbytes, captured.variant, captured.config, seconds, _excerpts(places), kept)
+
+
+def ending_of(run: Recording, error: str | None = None, final: bool = False) -> Ending:
+    excerpts = _excerpts(SourceLine(gap.file, gap.line) for gap in run.gaps)
+    return Ending(tuple(run.gaps), tuple(run.notes), excerpts, error, final, run.peak_bytes)
+
+
+def explain(error: BaseException, run: Recording) -> str | None:
     """The traceback in the user's own frames, or None if the case is not to blame."""
     if isinstance(error, SystemExit) and error.code in (None, 0):
         return None

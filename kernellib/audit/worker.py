@@ -35,6 +35,11 @@ _LAST_WORDS = 2000
 Output = Callable[[str], object]
 
 
+def environment_for_capture(cache: str) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name not in _UNSET}
+    return environment | {"TRITON_CACHE_DIR": cache, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+
+
 @contextlib.contextmanager
 def start_worker(case: Case, device: Device, all_configs: bool) -> Iterator["Worker"]:
     if _INSIDE in os.environ:
@@ -43,8 +48,7 @@ def start_worker(case: Case, device: Device, all_configs: bool) -> Iterator["Wor
         )
     ours, theirs = Pipe()
     with tempfile.TemporaryDirectory(prefix="kernellib-audit-", ignore_cleanup_errors=True) as cache, ours:
-        environment = {name: value for name, value in os.environ.items() if name not in _UNSET}
-        environment |= {_INSIDE: "1", "TRITON_CACHE_DIR": cache, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        environment = environment_for_capture(cache) | {_INSIDE: "1"}
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _START, json.dumps(list(map(str, sys.path))), str(theirs.fileno())],

@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 
 # The first that any case has gives the status.
 _EXIT_STATUS = {"fault": 1, "error": WRONG_USAGE, "undecided": 3}
-# A log has no edge at which to fold a row.
-_WIDTH_IN_A_FILE = 240
 
 
 def survey(
@@ -45,7 +43,7 @@ def survey(
     if json:
         typer.echo(dumps(result, indent=1))
     else:
-        console = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_FILE)
+        console = Console(width=None if sys.stdout.isatty() else table.WIDTH_IN_A_FILE)
         for part in table.render(result, kernels):
             console.print(part)
     seen = {table.status(case) for case in result["cases"]} - ({"undecided"} if allow_undecided else set())

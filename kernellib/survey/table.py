@@ -13,6 +13,8 @@ from rich.text import Text
 from kernellib.audit.sizes import spell_all
 from kernellib.survey.results import VERDICTS, CaseResult
 
+# A log has no edge at which to fold a row.
+WIDTH_IN_A_FILE = 240
 _COLOURS = {"clean": "green", "accepted": "cyan", "fault": "bold red", "undecided": "yellow", "error": "magenta"}
 
 
@@ -42,19 +44,19 @@ def render(result: dict[str, Any], every_kernel: bool = False) -> Iterator[Rende
     for column in table.columns:
         column.overflow = "fold"
     for case in cases:
-        for place, (verdict, *cells) in enumerate(_rows(case, every_kernel)):
-            table.add_row(Text("" if place else case["name"]), Text(verdict, _COLOURS[verdict]), *map(Text, cells))
+        for number, (verdict, *cells) in enumerate(_rows(case, every_kernel)):
+            table.add_row(Text("" if number else case["name"]), Text(verdict, _COLOURS[verdict]), *map(Text, cells))
     yield table
     for case in cases:
         yield from (Text.assemble((f"{case['name']}: ", "bold"), remark) for remark in _remarks(case))
     kernels = [kernel["verdict"] for _, kernel in distinct_kernels(cases)]
-    yield Text(f"{_counts('case', map(status, cases))} {_counts('kernel', iter(kernels))} {result['seconds']:.0f} s.")
+    yield Text(f"{counts('case', map(status, cases))} {counts('kernel', iter(kernels))} {result['seconds']:.0f} s.")
 
 
-def _counts(noun: str, verdicts: Iterator[str]) -> str:
-    counts = Counter(verdicts)
-    parts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in _COLOURS if counts[verdict])
-    return f"{counts.total()} {noun}{'' if counts.total() == 1 else 's'}{': ' if parts else ''}{parts}."
+def counts(noun: str, verdicts: Iterator[str]) -> str:
+    tally = Counter(verdicts)
+    parts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in _COLOURS if tally[verdict])
+    return f"{tally.total()} {noun}{'' if tally.total() == 1 else 's'}{': ' if parts else ''}{parts}."
 
 
 def _rows(case: CaseResult, every_kernel: bool) -> list[tuple[str, ...]]:
@@ -66,7 +68,7 @@ def _rows(case: CaseResult, every_kernel: bool) -> list[tuple[str, ...]]:
     if case["verdict"] == "clean":
         names = kernels[0]["kernel"] if len(kernels) == 1 else f"all {len(kernels)}"
         return [(*_kernel_row(case, kernels[0])[:-1], names)]
-    return [(status(case), "", "", _place(case["gaps"][0]) if case["gaps"] else "", ""), *rows]
+    return [(status(case), "", "", place(case["gaps"][0]) if case["gaps"] else "", ""), *rows]
 
 
 def _kernel_row(case: CaseResult, kernel: dict[str, Any]) -> tuple[str, ...]:
@@ -76,10 +78,10 @@ def _kernel_row(case: CaseResult, kernel: dict[str, Any]) -> tuple[str, ...]:
         size = f"none to {spell_all(kernel['largest'])}"
     places = kernel["faults"] or kernel["gaps"]
     gigabytes = "" if kernel["verdict"] == "undecided" else f"{kernel['gigabytes']:,.1f}"
-    return verdict, size, gigabytes, _place(places[0]) if places else "", kernel["kernel"]
+    return verdict, size, gigabytes, place(places[0]) if places else "", kernel["kernel"]
 
 
-def _place(where: dict[str, Any]) -> str:
+def place(where: dict[str, Any]) -> str:
     return f"{'/'.join(Path(where['file']).parts[-2:])}:{where['line']}" if where["file"] else ""
 
 

@@ -42,15 +42,23 @@ def read(tensor: torch.Tensor) -> torch.Tensor:
 
 def compare(comparison: Callable[..., Any], passed: Any, *args: Any, **kwargs: Any) -> Any:
     """`allclose` and its like. Where a kernel's output is compared, it is taken to be right."""
-    with memory.undisguised():
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if all(shadows.facts_of(tensor).sample is not None for tensor in tensors):
+    if not has_unknown_values((args, kwargs)):
+        with memory.undisguised():
             args, kwargs = tree_map_only(torch.Tensor, read, (args, kwargs))
             return comparison(*args, **kwargs)
-    run = recording.current()
     # Exact equality is also how a wrapper asks whether it must launch again.
     if comparison.__name__ == "equal" and use_at(user_frame())[0] == Use.STEERS:
-        run.stop(_STEERED)
+        recording.current().stop(_STEERED)
+    return not_checked(passed)
+
+
+def has_unknown_values(tree: Any) -> bool:
+    with memory.undisguised():
+        return any(isinstance(it, torch.Tensor) and shadows.facts_of(it).sample is None for it in tree_leaves(tree))
+
+
+def not_checked(passed: Any) -> Any:
+    run = recording.current()
     run.note(_NOT_CHECKED)
     run.invented_a_value = True
     return passed

@@ -1,0 +1,123 @@
+"""Someone's GPU tests, which know nothing of kernellib. `test_plugin.py` runs them."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@triton.jit
+def double(x, out, n):
+    offsets = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(out + offsets, 2 * tl.load(x + offsets, offsets < n), offsets < n)
+
+
+@triton.jit
+def unmasked(x):
+    tl.store(x + tl.arange(0, 128), 1.0)
+
+
+@triton.jit
+def after_the_comparison(x):
+    tl.store(x, 1.0)
+
+
+@triton.jit
+def scatter(x, index):
+    tl.store(x + tl.load(index), 1.0)
+
+
+def doubled(x):
+    out = torch.empty_like(x)
+    double[(triton.cdiv(len(x), 128),)](x, out, len(x))
+    return out
+
+
+def assert_no_mismatch(got, expected):
+    assert len(torch.nonzero(got != expected)) == 0
+
+
+def assert_both_passes(x):
+    assert len(torch.nonzero(doubled(x) != 2 * x)) == 0
+    unmasked[(1,)](x)
+
+
+@pytest.fixture
+def x():
+    return torch.randn(100, device="cuda")
+
+
+@pytest.fixture
+def spoilt(x):
+    unmasked[(1,)](x)
+
+
+@pytest.fixture
+def spoilt_afterwards(x):
+    yield
+    unmasked[(1,)](x)
+
+
+@pytest.fixture
+def steered(x):
+    return torch.nonzero(doubled(x))
+
+
+def test_good_shape(x):
+    assert doubled(x).shape == x.shape
+
+
+def test_good_values(x):
+    torch.testing.assert_close(doubled(x), 2 * x)
+    assert (doubled(x) == 2 * x).all()
+
+
+def test_good_with_a_helper(x):
+    assert_no_mismatch(doubled(x), 2 * x)
+    after_the_comparison[(1,)](x)
+
+
+@pytest.mark.xfail(strict=True)
+def test_good_but_for_its_values(x):
+    assert torch.allclose(doubled(x), 3 * x)
+
+
+def test_bad_mask(x):
+    unmasked[(1,)](x)
+
+
+@pytest.mark.xfail
+def test_bad_though_expected_to_fail(x):
+    unmasked[(1,)](x)
+    raise ValueError
+
+
+def test_bad_fixture(spoilt):
+    pass
+
+
+def test_bad_teardown(spoilt_afterwards):
+    pass
+
+
+def test_bad_python(x):
+    assert_no_mismatch(x, 2 * x)
+
+
+def test_unsure_of_an_index(x):
+    scatter[(1,)](x, torch.empty(1, dtype=torch.int32, device="cuda"))
+
+
+def test_unsure_after_a_made_up_value(x):
+    assert doubled(x).sum().item() > 1
+    unmasked[(1,)](x)
+
+
+def test_unsure_inside_a_helper_that_launches(x):
+    assert_both_passes(x)
+
+
+def test_unsure_of_a_fixture(steered):
+    pass
