@@ -2,8 +2,8 @@
 
 import torch
 
-from kernellib.incidents import gdn_cases
-from kernellib.ops import fp4, moe, sampling, turboquant
+import kernellib
+from kernellib.ops import fp4, gdn, moe, sampling, turboquant
 from kernellib.ops._modes import Backend
 from kernellib.ops.paged_decode import BatchDecodeWithPagedKVCacheWrapper
 from kernellib.survey.field.tensors import data
@@ -11,8 +11,21 @@ from kernellib.survey.field.tensors import data
 REQUESTS, PAGE = 64, 16
 
 
-def gdn_decode(slots: int, backend: Backend, dtype: str) -> None:
-    gdn_cases.any_slot(slots, backend=backend, dtype=dtype, heads=32)
+def gdn_decode(slots: int, heads: int, value_heads: int, backend: Backend, dtype: str) -> None:
+    q, k, v = (data(REQUESTS, 1, count, 128) for count in (heads, heads, value_heads))
+    with kernellib.backend(backend):
+        gdn.gated_delta_rule_decode_pretranspose(
+            q,
+            k,
+            v,
+            state=None,
+            A_log=data(value_heads, dtype=torch.float32),
+            a=data(REQUESTS, 1, value_heads),
+            dt_bias=data(value_heads, dtype=torch.float32),
+            b=data(REQUESTS, 1, value_heads),
+            initial_state=data(slots, value_heads, 128, 128, dtype=getattr(torch, dtype)),
+            initial_state_indices=data(REQUESTS, dtype=torch.int32),
+        )
 
 
 def turboquant_cache(blocks: int, heads: int, kv_heads: int) -> None:
@@ -41,8 +54,12 @@ def sample(rows: int, vocabulary: int) -> None:
     sampling.sample(data(rows, vocabulary), top_k=50, top_p=0.9)
 
 
+def renormalise(rows: int, vocabulary: int) -> None:
+    sampling.top_p_renorm_probs(data(rows, vocabulary, dtype=torch.float32), 0.9)
+
+
 def quantise(tokens: int, width: int) -> None:
-    fp4.mxfp4_quantize(data(tokens, width))
+    fp4.mxfp4_dequantize(*fp4.mxfp4_quantize(data(tokens, width)))
 
 
 def interleave(experts: int, rows: int, scales: int) -> None:
