@@ -1,5 +1,6 @@
 """xLLM PR 983's int32 row offset, and our own router, as cases for the auditor."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -9,7 +10,6 @@ from kernellib.audit import LaneTrace, analysis
 from kernellib.incidents.moe_models import router
 
 ROUTER = Path(__file__).with_name("moe_router.cu")
-WARP = 32
 
 
 def router_source(widened: bool) -> str:
@@ -22,7 +22,24 @@ def small_router(rows: int, experts: int, topk: int, widened: bool = False) -> N
     logits = torch.empty(rows, experts, device="cuda")
     weights, ids = (torch.empty(rows, topk, dtype=dtype, device="cuda") for dtype in (torch.float32, torch.int32))
     route = audit.cuda_kernel(router_source(widened) if widened else ROUTER, "route")
-    route((rows,), (WARP,), logits, weights, ids, experts, topk)
+    route((rows,), (experts,), logits, weights, ids, experts, topk)
+
+
+def both_routers(rows: int, experts: int, topk: int) -> None:
+    for widened in (False, True):
+        small_router(rows, experts, topk, widened)
+
+
+def trace_rows(rows: Iterable[int], experts: int, topk: int) -> list[dict[int, LaneTrace]]:
+    """The lanes that load each of these rows: first with the offset in int32, then widened."""
+    rows = sorted(rows)
+    launches = audit.launches(both_routers, rows=rows[-1] + 1, experts=experts, topk=topk)
+    return [{row: audit.trace(launch, "logits", program=[row]) for row in rows} for launch in launches]
+
+
+def rows_that_fit(experts: int) -> int:
+    """The number of rows whose start an int32 holds."""
+    return -(-(2**31) // experts)
 
 
 def our_router(rows: int, model: str) -> None:

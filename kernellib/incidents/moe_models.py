@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kernellib.ops import moe
+from kernellib.ops.moe import _reference
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,19 @@ class Router:
     def route(self, logits: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         sizes = (self.topk, self.renormalize, self.groups, self.kept_groups)
         return moe.grouped_topk(logits, logits, *sizes, self.scoring, self.scale, bias)
+
+    def steps(self, logits: Tensor, bias: Tensor | None) -> dict[str, list[float]]:
+        """What the reference makes of one token's logits. The experts that it does not choose weigh 0."""
+        scores, merits = _reference.scores_and_merits(logits[None], bias, self.scoring == "softmax")
+        weights, ids = self.route(logits[None], bias)
+        steps = {
+            "logits": logits,
+            "scores": scores,
+            "merits": merits,
+            "group_merits": _reference.group_merits(merits, self.groups, bias is not None),
+            "weights": torch.zeros_like(scores).scatter(1, ids.long(), weights),
+        }
+        return {name: values.flatten().tolist() for name, values in steps.items()}
 
     def random_inputs(
         self, tokens: int, dtype: torch.dtype = torch.float32, device: str = "cpu"

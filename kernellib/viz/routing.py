@@ -1,27 +1,65 @@
 """One token's choice of experts, and the load that many tokens put on them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
+from kernellib.viz.explorer import Fragment
 from kernellib.viz.style import BLUE, GREY, INK, ORANGE, PALE, RED, new_figure, picture
+from kernellib.viz.text import _code
+
+# A token's "logits", "scores", "merits" and "weights", one for each expert, and its "group_merits".
+Steps = Mapping[str, Sequence[float]]
 
 
 @picture
-def draw_choice(merits: Sequence[float], ids: Sequence[int], groups: int, kept: Sequence[int]) -> Figure:
-    """`merits` are the scores with their bias, `ids` the chosen experts, and `kept` the groups not dropped."""
-    size, bar = len(merits) // groups, min(merits[expert] for expert in ids)
-    passed_over = [expert for expert, merit in enumerate(merits) if merit > bar and expert not in ids]
-    title = f"One token takes {len(ids)} of {len(merits)} experts"
+def draw_steps(steps: Steps) -> Figure:
+    """From left to right, for a router with few experts and a bias."""
+    scores, merits, chosen = steps["scores"], steps["merits"], _chosen(steps)
+    experts, unbiased = range(len(scores)), _best(scores, len(chosen))
+    title = f"The token goes to experts {_listed(chosen)}. Without the bias, it would go to {_listed(unbiased)}"
+    figure = new_figure(title, 3.1)
+    panels = figure.subplots(1, 4, sharey=True)
+    columns = [
+        ("1. Logits", steps["logits"], ()),
+        ("2. Scores", scores, ()),
+        ("3. Add the bias, and choose", merits, chosen),
+        ("4. Weights, from the scores", steps["weights"], chosen),
+    ]
+    for axes, (heading, values, marked) in zip(panels, columns, strict=True):
+        bars = axes.barh(experts, values, 0.7, color=[BLUE if expert in marked else PALE for expert in experts])
+        axes.bar_label(bars, [f"{value:.2f}" if value else "" for value in values], padding=4, fontsize=8.5)
+        axes.axvline(0, color=GREY, linewidth=0.8)
+        axes.set(title=heading, xticks=[], xlim=(1.7 * min(0, *values), 1.35 * max(values)))
+        axes.spines[:].set_visible(False)
+        axes.tick_params(length=0)
+    for expert in experts:
+        if merits[expert] != scores[expert]:
+            arrow = {"arrowstyle": "-|>", "color": ORANGE, "linewidth": 1.6, "shrinkA": 0, "shrinkB": 0}
+            height = expert + 0.48
+            panels[2].annotate("", (merits[expert], height), (scores[expert], height), arrowprops=arrow)
+    for axes in panels[1:3]:
+        axes.set_xlim(0, 1.35 * max(*scores, *merits))
+    panels[0].set(ylabel="expert", yticks=experts, ylim=(len(scores) - 0.3, -0.5))
+    return figure
+
+
+@picture
+def draw_groups(steps: Steps, kept_groups: int) -> Figure:
+    merits, group_merits, chosen = steps["merits"], steps["group_merits"], _chosen(steps)
+    groups, kept = len(group_merits), _best(group_merits, kept_groups)
+    size, bar = len(merits) // groups, min(merits[expert] for expert in chosen)
+    passed_over = [expert for expert, merit in enumerate(merits) if merit > bar and expert not in chosen]
+    title = f"One token takes {len(chosen)} of {len(merits)} experts"
     if len(kept) < groups:
-        title += f", from {len(kept)} of {groups} groups, and passes over {len(passed_over)} in the others"
-    figure = new_figure(title, 3.5)
+        title += f" from {len(kept)} of {groups} groups, and passes over {len(passed_over)} in the others"
+    figure = new_figure(title, 3.7)
     axes = figure.subplots()
     for number, group in enumerate(sorted(set(range(groups)) - set(kept))):
         span = (group * size - 0.5, (group + 1) * size - 0.5)
         axes.axvspan(*span, facecolor=PALE, edgecolor="white", linewidth=2, label=None if number else "dropped group")
-    others = sorted(set(range(len(merits))) - {*ids, *passed_over})
-    marks = [(others, ".", GREY, "not chosen"), (ids, "o", BLUE, "chosen"), (passed_over, "X", ORANGE, "passed over")]
+    others = sorted(set(range(len(merits))) - {*chosen, *passed_over})
+    marks = [(others, ".", GREY, "other"), (chosen, "o", BLUE, "chosen"), (passed_over, "X", ORANGE, "passed over")]
     for experts, marker, colour, label in marks:
         if experts:
             axes.plot(experts, [merits[n] for n in experts], marker, color=colour, markersize=7, label=label)
@@ -29,14 +67,20 @@ def draw_choice(merits: Sequence[float], ids: Sequence[int], groups: int, kept: 
     axes.set(xlabel="expert", ylabel="score, plus any bias", xlim=(-0.5, len(merits) - 0.5))
     if groups > 1:
         axes.set_xticks(range(0, len(merits), size))
+        top = axes.secondary_xaxis("top")
+        top.set_xticks([(group + 0.5) * size for group in range(groups)], [f"{merit:.3f}" for merit in group_merits])
+        top.set_xlabel("the group's score")
+        top.tick_params(length=0)
+        for group in kept:
+            top.get_xticklabels()[group].set(color=BLUE, fontweight="bold")
     figure.legend(loc="outside lower center", ncols=5)
     return figure
 
 
 @picture
-def draw_load(biased: Sequence[float], ignored: Sequence[float]) -> Figure:
-    """Each expert's tokens over an even share, with the bias applied and with it ignored."""
-    title = f"Ignoring the bias gives the busiest expert {max(ignored):.1f} times its share, not {max(biased):.1f}"
+def draw_load(biased: Sequence[float], ignored: Sequence[float], rerouted: float) -> Figure:
+    """Each expert's tokens over an even share, with the bias and without. `rerouted` is a share of the tokens."""
+    title = f"On made-up logits, a lost bias gives one expert {max(ignored):.1f} times its share, not {max(biased):.1f}"
     figure = new_figure(title, 3.5)
     axes = figure.subplots()
     order = sorted(range(len(ignored)), key=lambda expert: -ignored[expert])
@@ -44,7 +88,24 @@ def draw_load(biased: Sequence[float], ignored: Sequence[float]) -> Figure:
     axes.bar(places, [ignored[expert] for expert in order], 1, color=RED, alpha=0.55, label="bias ignored")
     axes.plot(places, [biased[expert] for expert in order], ".", color=BLUE, label="bias applied")
     axes.axhline(1, color=INK, linewidth=0.8, linestyle="--", label="an even share")
-    axes.set(xlabel="experts, the most popular first (made-up logits)", ylabel="tokens, over an even share")
+    axes.set(xlabel="experts, the most popular first", ylabel="tokens, over an even share")
+    axes.set_title(f"{rerouted:.0%} of the tokens get at least one wrong expert")
     axes.margins(x=0.005)
     axes.legend(loc="upper right")
     return figure
+
+
+def cuda_source(source: str) -> Fragment:
+    return _code(source, "cuda", first_number=1)
+
+
+def _chosen(steps: Steps) -> list[int]:
+    return [expert for expert, weight in enumerate(steps["weights"]) if weight]
+
+
+def _best(values: Sequence[float], count: int) -> list[int]:
+    return sorted(sorted(range(len(values)), key=lambda place: -values[place])[:count])
+
+
+def _listed(experts: Sequence[int]) -> str:
+    return " and ".join(map(str, experts))
