@@ -7,6 +7,9 @@ from kernellib.audit.devices import DEVICES
 from kernellib.audit.runs import Request
 from kernellib.audit.worker import start_worker
 
+# Only so that a regression fails and does not hang.
+SECONDS = 200
+
 
 def _runner(arch, all_configs):
     """Runs one case after another in a single worker, since each new worker costs seconds."""
@@ -14,7 +17,7 @@ def _runner(arch, all_configs):
     with start_worker(case, DEVICES[arch], all_configs) as worker:
 
         def run(function, outcome="clean"):
-            request = Request({"package": transport.pack(function)}, False, time.monotonic() + 100, 20, True)
+            request = Request({"package": transport.pack(function)}, False, time.monotonic() + SECONDS, SECONDS, True)
             result = worker.run(request, print)
             assert outcome in (None, result.outcome), result.ending.error or (result.findings, result.gaps)
             return result

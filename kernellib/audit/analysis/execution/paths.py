@@ -26,7 +26,7 @@ class Edge:
 
     @property
     def condition(self) -> Expr:
-        return any_of(all_of(route) for route in self.routes)
+        return any_of(map(all_of, _as_one(self.routes)))
 
 
 def restrict(routes: Routes, decision: Expr) -> Routes:
@@ -61,9 +61,15 @@ def merge(edges: Sequence[Edge], live: frozenset[str]) -> Edge:
     return Edge(_simplified(routes), registers, controls)
 
 
+def _as_one(routes: Sequence[Route]) -> Routes:
+    """Decisions that every route makes stay outside the alternatives, where a proof can use them without a case."""
+    shared = tuple(step for step in (routes[0] if routes else ()) if all(step in route for route in routes))
+    return restrict((shared,), any_of(all_of(step for step in route if step not in shared) for route in routes))
+
+
 def _simplified(routes: list[Route]) -> Routes:
     if len(routes) > _MAX_ROUTES:
-        return restrict(EVERYWHERE, any_of(all_of(route) for route in routes))
+        return _as_one(routes)
     for first, second in combinations(routes, 2):
         differing = list(set(first) ^ set(second))
         if len(differing) == 2 and differing[0] is negate(differing[1]):

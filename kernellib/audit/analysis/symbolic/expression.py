@@ -48,10 +48,8 @@ class Atom:
         self.expr = _intern(0, ((self, 1),))
 
     def __repr__(self) -> str:
-        if self.op == "table":
-            return f"table{self.order}[{self.low}..{self.high}]"
-        details = [*map(repr, self.args), *([] if self.data is None else [str(self.data)])]
-        return f"{self.op}({', '.join(details)})"
+        """Without the arguments: they are shared, so written out in full they can take more memory than there is."""
+        return f"{self.op}{self.order}[{self.low}..{self.high}]"
 
 
 Terms = tuple[tuple[Atom, int], ...]
