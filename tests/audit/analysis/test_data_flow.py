@@ -186,3 +186,41 @@ def test_a_gather_between_threads_is_bounded_by_its_source(num_warps):
     arguments = ranged(256, 0, 999), ranged(256, 0, 255)
     assert_clean(launch(permuted, 1, tensor(1000), *arguments, num_warps=num_warps))
     assert analyse(launch(permuted, 1, tensor(999), *arguments, num_warps=num_warps)).verdict != "clean"
+
+
+@triton.jit
+def where_positive_and_finite(x, out, n, MODE: tl.constexpr):
+    lane = tl.arange(0, 128)
+    values = tl.load(x + lane, lane < n, other=0.0)
+    if MODE == "computed":
+        values = tl.exp(values)
+    elif MODE == "reduced":
+        values = tl.sum(values)
+    elif MODE == "running":
+        for _ in range(n):
+            values = tl.maximum(values, tl.load(x + lane))
+    tl.store(out + lane, 1.0, (values > 0) & (values < float("inf")))
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype"),
+    [("loaded", "float16"), *((mode, "float32") for mode in ("loaded", "computed", "reduced", "running"))],
+)
+def test_a_float_test_that_compiles_to_a_wrapping_sum_is_only_a_condition(mode, dtype):
+    def record(size):
+        return launch(where_positive_and_finite, 1, tensor(128, dtype), tensor(size), 100, MODE=mode, num_warps=4)
+
+    assert_clean(record(128))
+    assert analyse(record(99)).verdict != "clean"
+
+
+@triton.jit
+def below_after_a_step(index, out, n, CONVERT: tl.constexpr):
+    value = tl.load(index)
+    tl.store(out, 1.0, (value.to(tl.int32) if CONVERT else value) + 5 < n)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_a_number_of_unknown_range_may_still_wrap_in_a_comparison(dtype):
+    gap = first_gap(launch(below_after_a_step, 1, tensor(1, dtype), tensor(1), 9, CONVERT=dtype == "float32"))
+    assert "may overflow" in gap.reason

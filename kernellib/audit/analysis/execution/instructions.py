@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kernellib.audit.analysis.execution import halves, integers, narrow_words, tensor_maps, warps
+from kernellib.audit.analysis.execution import float_bits, halves, integers, narrow_words, tensor_maps, warps
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.comparisons import compare
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
@@ -39,7 +39,8 @@ def _from_float(state: State, instruction: Instruction, position: int, register:
     if instruction.opcode == "cvt" and result.kind in ("s", "u"):
         word = words.Word(result.bits, result.kind == "s")
         return state.invent((instruction, position), word.low, word.high)
-    return state.data((instruction, position), register.bits)
+    value = state.data((instruction, position), register.bits)
+    return value if register.bits == 1 else float_bits.noted(value)
 
 
 def _unmodelled(state: State, instruction: Instruction) -> None:
@@ -132,7 +133,9 @@ def _selp(state: State, instruction: Instruction) -> None:
 def _setp(state: State, instruction: Instruction) -> bool:
     combination = next((op for op in ("and", "or", "xor") if op in instruction.modifiers), None)
     sources = _sources(state, instruction, 3 if combination else 2)
-    holds = compare(instruction.modifiers[0], sources[0].expr, sources[1].expr, integers.word_of(instruction))
+    word = integers.word_of(instruction)
+    left, right = (float_bits.compared(source.expr, word) for source in sources[:2])
+    holds = compare(instruction.modifiers[0], left, right, word)
     if holds is None:
         return False
     holds = narrow_words.without_compiler_wraps(holds, instruction, sources)

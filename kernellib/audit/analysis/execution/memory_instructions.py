@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from kernellib.audit.analysis.execution import warps
+from kernellib.audit.analysis.execution import float_bits, warps
 from kernellib.audit.analysis.execution.global_memory import element_word, targets
 from kernellib.audit.analysis.execution.paths import choose
 from kernellib.audit.analysis.execution.results import MemoryAccess, Read, Value
@@ -103,6 +103,8 @@ def _loaded(
     result = None if len(reached) == len(list(targets(address.expr))) else Value(state.lost((instruction, start)))
     for condition, tensor, offset in reached:
         expr = state.global_memory.read(tensor, offset + start, nbytes, invent)
+        if "float" in tensor.dtype:
+            float_bits.noted(expr)
         read = Read(tensor, offset + start, all_of([state.path, condition, mask]), expr)
         value = Value(expr, instruction, (address,), read=read if element_word(tensor) else None)
         result = value if result is None else choose(condition, value, result)
