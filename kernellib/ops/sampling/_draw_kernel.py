@@ -1,0 +1,160 @@
+"""Draw a token from a summarised row, and draw again among likelier ones for as long as a filter refuses it."""
+
+import triton
+import triton.language as tl
+
+from kernellib.ops.sampling._cut import budget_of, exact_cut, min_p_cut, rough_top_k_cut
+from kernellib.ops.sampling._rows import (
+    INFINITY,
+    Row,
+    load_summary,
+    load_tokens,
+    nothing,
+    parameter,
+    scale_of,
+    sweep,
+    top_k_of,
+    weigh,
+)
+
+# Stands for infinity. Against infinity itself, LLVM tests the float's bits with a wrap, which the auditor must doubt.
+MAX_TOTAL = tl.constexpr(3e38)
+
+
+@triton.jit
+def uniforms(stream: tl.tuple, attempt: tl.tensor) -> tl.tuple:
+    """Two numbers in (0, 1]. The offset, the output and the attempt each have their own part of Philox's counter."""
+    seed, offset, output = stream
+    counter = offset.to(tl.uint32), (offset >> 32).to(tl.uint32), output.to(tl.uint32), attempt.to(tl.uint32)
+    first, second, _, _ = tl.philox(seed, counter[0], counter[1], counter[2], counter[3])
+    return (first.to(tl.float32) + 0.5) * 2.0**-32, (second.to(tl.float32) + 0.5) * 2.0**-32
+
+
+@triton.jit
+def pick(weights: tl.tensor, uniform: tl.tensor) -> tl.tensor:
+    """An index in proportion to its weight. However the sums round, it is never one without weight."""
+    size: tl.constexpr = weights.shape[0]
+    ends = tl.where(weights > 0, tl.cumsum(weights), -1.0)
+    places = tl.where(ends >= uniform * tl.max(ends), tl.arange(0, size).to(tl.float32), size)
+    return tl.min(places).to(tl.int32) & (size - 1)
+
+
+@triton.jit
+def pick_token(
+    row: Row, tokens: tl.tensor, wanted: tl.tensor, pivot: tl.tensor, uniform: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tuple:
+    """One of `tokens` that is above `pivot`: its place among them, and its value."""
+    values = load_tokens(row, tokens, wanted, SHAPE)
+    place = pick(tl.where(values > pivot, weigh(values, row.top, row.scale, SHAPE), 0.0), uniform)
+    return place, tl.max(tl.where(tl.arange(0, tokens.shape[0]) == place, values, -INFINITY))
+
+
+@triton.jit
+def draw(
+    row: Row,
+    masses: tl.tensor,
+    pivot: tl.tensor,
+    k: tl.tensor,
+    budget: tl.tensor,
+    is_greedy: tl.tensor,
+    stream: tl.tuple,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """A token above `pivot` that has fewer than `k` tokens, and less mass than `budget`, above it."""
+    token, attempt, is_kept = -1, tl.zeros([], tl.int32), False
+    if (pivot == nothing(SHAPE)) | is_greedy:
+        # With no pivot, the summary has the masses: pick a block, then a token in it. Greedy takes the first of both.
+        first, second = uniforms(stream, attempt)
+        start = pick(masses, tl.where(is_greedy, 0.0, first)) * SHAPE.block
+        tokens = start + tl.arange(0, SHAPE.block)
+        column, pivot = pick_token(row, tokens, tokens >= 0, pivot, tl.where(is_greedy, 0.0, second), SHAPE)
+        token, is_kept = start + column, is_greedy | ((k == row.vocabulary) & (budget == INFINITY))
+    while not is_kept:
+        # One sweep both tests the token, whose value is the pivot, and prepares the next draw.
+        columns, count, _, _ = sweep(row, pivot, SHAPE)
+        fits = tl.sum(columns) < budget
+        is_kept = (token >= 0) & (count < k) & fits
+        if not is_kept:
+            attempt += 1
+            first, second = uniforms(stream, attempt)
+            column = pick(columns, first)
+            tokens = tl.arange(0, SHAPE.blocks) * SHAPE.block + column
+            block, pivot = pick_token(row, tokens, row.maxima > pivot, pivot, second, SHAPE)
+            token, is_kept = block * SHAPE.block + column, (count <= k) & fits
+    return token
+
+
+@triton.jit(do_not_specialize=["temperature", "top_k", "top_p", "min_p", "seed", "offset", "n_rows", "n_outputs"])
+def draw_kernel(
+    values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    temperature: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    min_p: tl.tensor,
+    seed_ptr: tl.tensor,
+    offset_ptr: tl.tensor,
+    seed: tl.int64,
+    offset: tl.int64,
+    summary_ptr: tl.tensor,
+    lists_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    valid_ptr: tl.tensor,
+    strides: tl.tuple,
+    n_rows: tl.int64,
+    n_outputs: tl.tensor,
+    vocabulary: tl.tensor,
+    STRIDES: tl.constexpr,
+    TOP_K_FIRST: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> None:
+    program, n_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, SHAPE.block)
+    for step in range((n_outputs - 1 - tl.program_id(0)) // tl.num_programs(0) + 1):
+        output = program + step * tl.num_programs(0).to(tl.int64)
+        index = output
+        if indices_ptr is not None:
+            index = tl.load(indices_ptr + output * STRIDES.indices).to(tl.int64)
+        token = -1
+        if (index >= 0) & (index < n_rows):
+            row_temperature = tl.cast(parameter(temperature, index, STRIDES.temperature), tl.float32)
+            scale = scale_of(row_temperature)
+            maxima, top, masses = load_summary(summary_ptr + index * (2 * n_blocks), vocabulary, scale, SHAPE)
+            row = Row(
+                values_ptr + index * strides[0],
+                strides[1],
+                vocabulary,
+                lists_ptr + program * n_blocks,
+                maxima,
+                top,
+                scale,
+            )
+            is_greedy = not (row_temperature > 0)
+            k = tl.where(is_greedy, vocabulary, top_k_of(top_k, index, vocabulary, STRIDES.top_k))
+            p = tl.cast(parameter(top_p, index, STRIDES.top_p), tl.float32)
+            share = tl.cast(parameter(min_p, index, STRIDES.min_p), tl.float32)
+            stream = (
+                _word(seed_ptr, seed, output, STRIDES.seed),
+                _word(offset_ptr, offset, output, STRIDES.offset),
+                output,
+            )
+            total = tl.sum(masses)
+            if (total > 0) & (total < MAX_TOTAL):
+                pivot = nothing(SHAPE)
+                if k < vocabulary:
+                    pivot = rough_top_k_cut(row, k, SHAPE)
+                # Only here is the exact cut needed: top-p is a share of the mass that top-k keeps.
+                if TOP_K_FIRST and (k < vocabulary) & (p < 1):
+                    pivot, total = exact_cut(row, pivot, k, INFINITY, SHAPE)
+                budget = budget_of(p, total if TOP_K_FIRST or SHAPE.is_logits else 1.0)
+                pivot = tl.maximum(pivot, min_p_cut(row, share, SHAPE))
+                token = draw(row, masses, pivot, k, budget, is_greedy, stream, SHAPE)
+        tl.store(tokens_ptr + output, tl.maximum(token, 0))
+        if valid_ptr is not None:
+            tl.store(valid_ptr + output, token >= 0)
+
+
+@triton.jit
+def _word(words_ptr: tl.tensor, word: tl.tensor, output: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    if words_ptr is not None:
+        word = tl.load(words_ptr + output * STRIDE)
+    return word.to(tl.int64)

@@ -1,0 +1,147 @@
+"""Cut a row into blocks, and chain the summary with the kernel that draws, or with the two that rewrite."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from kernellib.ops._checks import check_grid
+from kernellib.ops._launch.operation import VECTOR_BYTES, Plan
+from kernellib.ops._launch.triton_launch import bind
+from kernellib.ops.sampling._arguments import DrawOptions, DrawTensors, RewriteOptions, RewriteTensors, values_name
+from kernellib.ops.sampling._draw_kernel import draw_kernel
+from kernellib.ops.sampling._rewrite_kernels import CUT_SIZE, cut_kernel, rewrite_kernel
+from kernellib.ops.sampling._rows import Shape
+from kernellib.ops.sampling._summary_kernel import summarise_kernel
+
+MIN_BLOCK, MAX_BLOCKS = 128, 1024
+CACHE_LINE_BYTES = 128
+# The tokens for each program of the kernels that stream whole rows: 32 for each thread of four warps.
+CHUNK_TOKENS = 4096
+# A sweep's tile takes the live blocks of a top-k of 50 in one go.
+SWEEP_TOKENS, SWEEP_WARPS = 16_384, 8
+# With this cap two programs share an SM, and 256 rows run at once on Hopper's 132.
+SWEEP_REGISTERS = 128
+
+
+class Strides(NamedTuple):
+    """Of the 1-D arguments. None marks a number, and 0 one value for all."""
+
+    temperature: int | None
+    top_k: int | None
+    top_p: int | None
+    min_p: int | None
+    indices: int | None = None
+    seed: int | None = None
+    offset: int | None = None
+
+
+def shape_of(values: Tensor, is_logits: bool) -> Shape:
+    padded = max(MIN_BLOCK, triton.next_power_of_2(values.shape[1]))
+    block = max(MIN_BLOCK, padded // MAX_BLOCKS)
+    tile = min(padded, SWEEP_TOKENS) // block
+    across = max(1, min(tile, _warps(padded) * 32 * VECTOR_BYTES // (block * values.itemsize)))
+    return Shape(is_logits, block, padded // block, across, tile // across)
+
+
+def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
+    shape = shape_of(call.values, options.is_logits)
+    (rows, vocabulary), outputs = call.values.shape, len(call.tokens)
+    n_blocks = triton.cdiv(vocabulary, shape.block)
+    # Each program needs a list of blocks. With many draws from few rows, this keeps the lists to half of the input.
+    programs = max(1, min(outputs, call.values.numel() * call.values.itemsize // (4 * n_blocks)))
+    words = [0 if each is None or len(each) == 1 else each.stride(0) for each in (call.seed, call.offset)]
+    summarise = _plan_summary(call, shape, spreads_nan=False)
+    draw = bind(
+        draw_kernel,
+        call.values.device,
+        (programs,),
+        n_rows=rows,
+        n_outputs=outputs,
+        STRIDES=Strides(*map(_stride, call[1:6]), *words),
+        TOP_K_FIRST=options.top_k_first,
+        **_sweep_arguments(call.values, shape),
+    )
+
+    def run(*arguments: Any) -> None:
+        values, *_, indices, seeds, offsets, tokens, valid = arguments[:10]
+        filters = _tensors_or_numbers(arguments[1:5], arguments[10:14])
+        summary = summarise(values, filters[0])
+        lists = values.new_empty((programs, n_blocks), dtype=torch.int16)
+        draw(values, indices, *filters, seeds, offsets, *arguments[14:], summary, lists, tokens, valid)
+
+    return run
+
+
+def plan_rewrite(call: RewriteTensors, options: RewriteOptions) -> Plan:
+    shape = shape_of(call.values, options.is_logits)
+    rows, vocabulary = call.values.shape
+    n_blocks = triton.cdiv(vocabulary, shape.block)
+    summarise = _plan_summary(call, shape, spreads_nan=options.result == "softmax")
+    strides = Strides(*map(_stride, call[1:5]))
+    find_cuts = bind(cut_kernel, call.values.device, (rows,), STRIDES=strides, **_sweep_arguments(call.values, shape))
+    rewrite = _bind_to_chunks(rewrite_kernel, call, shape, RESULT=options.result)
+
+    def run(*arguments: Any) -> None:
+        values, output = arguments[0], arguments[5]
+        temperature, top_k, top_p, _ = _tensors_or_numbers(arguments[1:5], arguments[6:10])
+        summary = summarise(values, temperature)
+        lists = values.new_empty((rows, n_blocks), dtype=torch.int16)
+        cuts = summary.new_empty((rows, CUT_SIZE.value))
+        find_cuts(values, temperature, top_k, top_p, summary, lists, cuts)
+        rewrite(values, temperature, summary, cuts, output)
+
+    return run
+
+
+def _plan_summary(call: DrawTensors | RewriteTensors, shape: Shape, spreads_nan: bool) -> Any:
+    rows, vocabulary = call.values.shape
+    size = (rows, 2, triton.cdiv(vocabulary, shape.block))
+    line = CACHE_LINE_BYTES // call.values.itemsize
+    launch = _bind_to_chunks(summarise_kernel, call, shape, SPREADS_NAN=spreads_nan, LINE=line)
+
+    def summarise(values: Tensor, temperature: Tensor | float) -> Tensor:
+        summary = values.new_empty(size, dtype=torch.float32)
+        if rows:
+            launch(values, temperature, summary)
+        return summary
+
+    return summarise
+
+
+def _bind_to_chunks(kernel: Any, call: DrawTensors | RewriteTensors, shape: Shape, **fixed: object) -> Plan:
+    rows, vocabulary = call.values.shape
+    chunk = min(shape.blocks, CHUNK_TOKENS // shape.block)
+    programs = rows * triton.cdiv(vocabulary, chunk * shape.block)
+    check_grid(values_name(shape.is_logits), programs)
+    return bind(
+        kernel,
+        call.values.device,
+        (programs,),
+        strides=call.values.stride(),
+        vocabulary=vocabulary,
+        TEMPERATURE_STRIDE=_stride(call.temperature),
+        SHAPE=shape,
+        CHUNK=chunk,
+        num_warps=4,
+        **fixed,
+    )
+
+
+def _sweep_arguments(values: Tensor, shape: Shape) -> dict[str, Any]:
+    warps = _warps(shape.block * shape.blocks)
+    sizes = {"strides": values.stride(), "vocabulary": values.shape[1], "SHAPE": shape}
+    return sizes | {"num_warps": warps, "num_stages": 1, "maxnreg": SWEEP_REGISTERS}
+
+
+def _warps(padded_vocabulary: int) -> int:
+    return max(1, min(padded_vocabulary, SWEEP_TOKENS) * SWEEP_WARPS // SWEEP_TOKENS)
+
+
+def _stride(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.stride(0)
+
+
+def _tensors_or_numbers(tensors: tuple[Any, ...], numbers: tuple[Any, ...]) -> list[Any]:
+    return [number if tensor is None else tensor for tensor, number in zip(tensors, numbers, strict=True)]

@@ -1,0 +1,37 @@
+"""The sampling kernels are proved clean on a batch past 2**31 logits, whatever the tensors hold."""
+
+import pytest
+import torch
+
+from kernellib.ops import sampling
+
+ROWS = 16_384
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="cuda")
+
+
+def fused():
+    filters = {name: empty(ROWS) for name in ("temperature", "top_p", "min_p")}
+    whole = {name: empty(ROWS, dtype=torch.int64) for name in ("top_k", "indices", "seed", "offset")}
+    sampling.sample(empty(ROWS, 151_936, dtype=torch.bfloat16), **filters, **whole, return_valid=True)
+
+
+def many_draws_from_odd_rows():
+    sampling.top_p_sampling_from_probs(empty(2, 50_257), 0.9, empty(5_000_000, dtype=torch.int32))
+
+
+def rewritten():
+    sampling.top_k_renorm_probs(empty(ROWS, 248_320), empty(ROWS, dtype=torch.int32))
+
+
+def softmax():
+    sampling.softmax(empty(ROWS, 201_088, dtype=torch.float16), empty(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("case", "launches"), [(fused, 2), (many_draws_from_odd_rows, 2), (rewritten, 3), (softmax, 3)]
+)
+def test_clean(run_case, case, launches):
+    assert len(run_case(case).launches) == launches

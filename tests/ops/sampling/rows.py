@@ -1,0 +1,34 @@
+"""Distributions, and the keep rules in numpy's float64, independent of the library's reference."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.ops.backends import CPU, TRITON_GPU
+
+every_backend = pytest.mark.parametrize(("backend", "device"), [*CPU, TRITON_GPU])
+every_kernel = pytest.mark.parametrize(("backend", "device"), [CPU[1], TRITON_GPU])
+
+
+def make_logits(shape, vocabulary, rows=1):
+    noise = torch.randn(rows, vocabulary, generator=torch.Generator().manual_seed(vocabulary))
+    # Rounding to bf16 leaves many ties, as a model's logits have.
+    return {"peaked": noise * 5, "flat": noise * 0.3, "tied": (noise * 3).bfloat16().float()}[shape]
+
+
+def above(row):
+    """For each token, the count and the sum of the strictly larger ones."""
+    values, where, counts = np.unique(-row.double().cpu().numpy(), return_inverse=True, return_counts=True)
+    sums = -values * counts
+    return (np.cumsum(counts) - counts)[where], np.concatenate([[0], np.cumsum(sums)[:-1]])[where]
+
+
+def kept_probs(probs, top_k=0, top_p=1.0, min_p=0.0, top_k_first=True):
+    """One row after the filters, renormalised."""
+    count, mass = above(probs)
+    probs = probs.double().cpu().numpy()
+    keep = count < (top_k if top_k > 0 else len(probs))
+    if top_p < 1:
+        keep &= mass < top_p * (probs[keep].sum() if top_k_first else 1)
+    keep &= probs >= min_p * probs.max()
+    return probs * keep / probs[keep].sum()
