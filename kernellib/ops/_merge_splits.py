@@ -13,6 +13,44 @@ PADDING = tl.constexpr(float("inf"))
 SPLITS_AT_ONCE = 32
 
 
+@triton.jit
+def merge_splits(
+    partial_ptr: tl.tensor,
+    split_stride: tl.tensor,
+    dim_stride: tl.tensor,
+    n_splits: tl.tensor,
+    D: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
+    """One head's output, and the sums for `log_sum_exp`. A split's row is its output, then its natural log-sum-exp."""
+    dims = tl.arange(0, D).to(tl.int64)
+    peak, total, output = -1e38, 0.0, tl.zeros([D], tl.float32)
+    is_padding = False
+    for first in range(0, n_splits, BLOCK):
+        splits = (first + tl.arange(0, BLOCK)).to(tl.int64)
+        rows = partial_ptr + splits * split_stride
+        lse = tl.load(rows + tl.cast(D, tl.int64) * dim_stride, splits < n_splits, other=EMPTY)
+        is_padding |= tl.max((lse == PADDING).to(tl.int32)) > 0
+        lse = tl.where(lse == PADDING, EMPTY, lse)
+        # An empty split wrote no output, so its row may hold anything.
+        filled = (splits < n_splits) & (lse != EMPTY)
+        outputs = tl.load(rows[:, None] + dims[None, :] * dim_stride, filled[:, None], other=0.0)
+        new_peak = tl.maximum(peak, tl.max(lse))
+        weights, fade = tl.exp(lse - new_peak), tl.exp(peak - new_peak)
+        output = output * fade + tl.sum(weights[:, None] * outputs, 0)
+        total, peak = total * fade + tl.sum(weights), new_peak
+
+    # NaN outranks padding, and a request with no tokens is padding too.
+    is_zero = (is_padding & (total == total)) | (total == 0)
+    return tl.where(is_zero, 0.0, output / total), (peak, total, is_zero)
+
+
+@triton.jit
+def log_sum_exp(sums: tl.tuple) -> tl.tensor:
+    peak, total, is_zero = sums
+    return tl.where(is_zero, EMPTY, peak + tl.log(total))
+
+
 @triton.jit(do_not_specialize=["n_splits"])
 def merge_splits_kernel(
     partial_ptr: tl.tensor,
@@ -30,29 +68,12 @@ def merge_splits_kernel(
     head = (tl.program_id(0) % HEADS).to(tl.int64)
     dims = tl.arange(0, D).to(tl.int64)
     partial_ptr += request * partial_strides[0] + head * partial_strides[1]
-    peak, total, output = -1e38, 0.0, tl.zeros([D], tl.float32)
-    is_padding = False
-    for first in range(0, n_splits, BLOCK):
-        splits = (first + tl.arange(0, BLOCK)).to(tl.int64)
-        rows = partial_ptr + splits * partial_strides[2]
-        lse = tl.load(rows + tl.cast(D, tl.int64) * partial_strides[3], splits < n_splits, other=EMPTY)
-        is_padding |= tl.max((lse == PADDING).to(tl.int32)) > 0
-        lse = tl.where(lse == PADDING, EMPTY, lse)
-        # An empty split wrote no output, so its row may hold anything.
-        filled = (splits < n_splits) & (lse != EMPTY)
-        outputs = tl.load(rows[:, None] + dims[None, :] * partial_strides[3], filled[:, None], other=0.0)
-        new_peak = tl.maximum(peak, tl.max(lse))
-        weights, fade = tl.exp(lse - new_peak), tl.exp(peak - new_peak)
-        output = output * fade + tl.sum(weights[:, None] * outputs, 0)
-        total, peak = total * fade + tl.sum(weights), new_peak
-
-    # NaN outranks padding, and a request with no tokens is padding too.
-    is_zero = (is_padding & (total == total)) | (total == 0)
+    output, sums = merge_splits(partial_ptr, partial_strides[2], partial_strides[3], n_splits, D, BLOCK)
     output_ptr += request * output_strides[0] + head * output_strides[1]
-    tl.store(output_ptr + dims * output_strides[2], tl.where(is_zero, 0.0, output / total))
+    tl.store(output_ptr + dims * output_strides[2], output)
     if lse_ptr is not None:
         lse_ptr += request * lse_strides[0] + head * lse_strides[1]
-        tl.store(lse_ptr, tl.where(is_zero, EMPTY, peak + tl.log(total)))
+        tl.store(lse_ptr, log_sum_exp(sums))
 
 
 def plan_merge(partial: Tensor, output: Tensor, lse: Tensor | None, n_splits: int) -> Plan:

@@ -1,0 +1,90 @@
+"""What a plan keeps on the device."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernellib.ops._checks import check_is_tensor
+from kernellib.ops._launch.operation import VECTOR_BYTES
+from kernellib.ops.paged_decode._page_table import PageTable, check_index_vector
+
+BUFFER_NAMES = ("paged_kv_indptr_buffer", "paged_kv_indices_buffer", "paged_kv_last_page_len_buffer")
+
+
+class GraphBuffers(NamedTuple):
+    """The caller's copy of the page table, at addresses that a captured graph can keep."""
+
+    indptr: Tensor
+    indices: Tensor
+    last_page_len: Tensor
+
+    def check(self, device: torch.device) -> None:
+        for name, buffer in zip(BUFFER_NAMES, self, strict=True):
+            check_index_vector(name, buffer)
+            if buffer.device != device:
+                raise ValueError(f"{name} is on {buffer.device}; expected {device}, where float_workspace_buffer is")
+            if not buffer.is_contiguous():
+                raise ValueError(f"{name} has stride {buffer.stride(0)}; expected 1")
+        if len(self.indptr) != len(self.last_page_len) + 1:
+            raise ValueError(
+                f"{BUFFER_NAMES[0]} has {len(self.indptr)} entries; "
+                f"expected one more than {BUFFER_NAMES[2]}'s {len(self.last_page_len)}"
+            )
+
+    def check_room(self, table: PageTable) -> None:
+        if len(table.last_page_len) != len(self.last_page_len):
+            raise ValueError(
+                f"last_page_len has {len(table.last_page_len)} requests; expected the {len(self.last_page_len)} of "
+                f"{BUFFER_NAMES[2]}, since use_cuda_graph fixes the batch size. Pad it with requests that have no page"
+            )
+        if len(table.indices) > len(self.indices):
+            raise ValueError(
+                f"indptr[-1] is {len(table.indices)}; expected at most the {len(self.indices)} of {BUFFER_NAMES[1]}"
+            )
+
+    def fill(self, table: PageTable) -> None:
+        for buffer, contents in zip(self, table, strict=True):
+            buffer[: len(contents)].copy_(torch.from_numpy(contents))
+
+
+class Tables:
+    """Arrays of fixed shapes in one int32 allocation, so that a plan uploads them with one copy."""
+
+    def __init__(self, shapes: list[tuple[int, ...]], device: torch.device) -> None:
+        self.shapes = shapes
+        # Each starts on a 16-byte boundary, or else a new batch size would make Triton compile again.
+        step = VECTOR_BYTES // 4
+        self._starts = np.cumsum([0, *(-(-math.prod(shape) // step) * step for shape in shapes)]).tolist()
+        # A plan made under inference mode may be filled again outside it.
+        with torch.inference_mode(False):
+            self._memory = torch.zeros(self._starts[-1], dtype=torch.int32, device=device)
+            starts = zip(self._starts, shapes, strict=False)
+            self.views = [self._memory[at : at + math.prod(shape)].view(shape) for at, shape in starts]
+
+    def fill(self, arrays: list[np.ndarray]) -> None:
+        staged = np.zeros(self._starts[-1], np.int32)
+        for at, array in zip(self._starts, arrays, strict=False):
+            staged[at : at + array.size] = array.ravel()
+        self._memory.copy_(torch.from_numpy(staged))
+
+
+def check_workspace(workspace: Tensor) -> None:
+    name = "float_workspace_buffer"
+    check_is_tensor(name, workspace)
+    if workspace.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is on {workspace.device}; expected a CUDA device or the CPU")
+    if not workspace.is_contiguous() or workspace.data_ptr() % VECTOR_BYTES:
+        raise ValueError(
+            f"{name} has strides {list(workspace.stride())} and offset {workspace.storage_offset()}; "
+            f"expected a contiguous tensor that starts at a multiple of {VECTOR_BYTES} bytes"
+        )
+
+
+def carve_partial(workspace: Tensor, shape: tuple[int, ...]) -> Tensor:
+    needed = 4 * math.prod(shape)
+    if workspace.nbytes < needed:
+        raise ValueError(f"float_workspace_buffer has {workspace.nbytes:,} bytes; expected at least {needed:,}")
+    return workspace.detach().view(-1).view(torch.uint8)[:needed].view(torch.float32).view(shape)
