@@ -7,7 +7,16 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kernellib.ops.moe._selection import EXCLUDED, FAR, best_anywhere, best_nearby, keep_best_groups, ordered, row_max
+from kernellib.ops.moe._selection import (
+    EXCLUDED,
+    FAR,
+    NEARBY_PLACES,
+    best_anywhere,
+    best_nearby,
+    keep_best_groups,
+    ordered,
+    row_max,
+)
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -111,9 +120,12 @@ def moe_topk_kernel(
     turns = lane + LANES * tl.arange(0, TURNS_PER_LANE)[None, None, :] + tl.zeros([ROWS, 1, 1], tl.int32)
     # Only a distance and the places leave the selection, and both as floats. The auditor takes a float for any value,
     # so it proves the accesses below whatever was selected, and need not follow the words that wrap on purpose.
-    places, distance = best_nearby(keys, turns, TOPK)
-    if tl.max(distance.to(tl.float32)) >= FAR:
+    if LANES * PER_LANE > NEARBY_PLACES:
         places = best_anywhere(keys, turns, TOPK)
+    else:
+        places, distance = best_nearby(keys, turns, TOPK)
+        if tl.max(distance.to(tl.float32)) >= FAR:
+            places = best_anywhere(keys, turns, TOPK)
     places = tl.minimum(places.to(tl.float32), LANES * PER_LANE - 1).to(tl.int32)
     ids, exists = _expert_at(places & (LANES * PER_LANE - 1), EXPERTS, GROUPS)
 
@@ -128,6 +140,7 @@ def moe_topk_kernel(
         total = tl.sum(tl.sum(weights, 2, keep_dims=True), 1, keep_dims=True)
         weights /= tl.where(total > 0, total, 1.0)
     output, wanted = _flat(row * TOPK + turns, turns), _flat((row < n_tokens) & (turns < TOPK), turns)
+    output = tl.max_contiguous(output, 1)  # For wider stores, Triton 3.9 would pass everything through shared memory.
     tl.store(weights_ptr + output, _flat(weights * scale, turns), wanted)
     tl.store(ids_ptr + output, _flat(tl.where(live, ids, -1), turns), wanted)
     if numbers_ptr is not None:

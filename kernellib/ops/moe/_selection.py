@@ -9,6 +9,8 @@ EXCLUDED = tl.constexpr(-(2**31) + 1)
 # A word holds a key's distance from its row's best, above 5 bits for its place in the lane or for the lane itself.
 PLACE_BITS = tl.constexpr(5)
 PLACE_MASK = tl.constexpr(2**5 - 1)
+# So words serve 32 lanes of 32 places. Padded groups can take twice that: 3 groups of 300 experts take 4 x 512.
+NEARBY_PLACES = tl.constexpr(2**5 * 2**5)
 # The largest distance, in fp32 ulps: a factor of 65,536 between two scores. One more would let `word + 1` wrap.
 FAR = tl.constexpr(2**27 - 2)
 
@@ -57,6 +59,7 @@ def best_nearby(keys: tl.tensor, turns: tl.tensor, TOPK: tl.constexpr) -> tuple[
     wraps the taken words to the top, and on Hopper the subtraction and the minimum are one instruction.
     """
     PER_LANE: tl.constexpr = keys.shape[2]
+    tl.static_assert(keys.shape[1] <= PLACE_MASK + 1 and PER_LANE <= PLACE_MASK + 1)
     lane = tl.arange(0, keys.shape[1]).to(tl.uint32)[None, :, None]
     distance = tl.minimum(tl.sub(row_max(keys), keys, sanitize_overflow=False).to(tl.uint32, bitcast=True), FAR)
     words = (distance << PLACE_BITS) + tl.arange(0, PER_LANE).to(tl.uint32)[None, None, :]

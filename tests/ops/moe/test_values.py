@@ -78,6 +78,15 @@ def test_extreme_sizes(way, device, router):
 
 
 @every_way
+@pytest.mark.parametrize(
+    "router", [Router(900, 8, "sigmoid", groups=3, kept_groups=2), Router(561, 8, groups=33, kept_groups=20)], ids=str
+)
+def test_groups_that_are_padded_to_2048_places(way, device, router):
+    with running(way):
+        assert_routes_rightly(router, *router.random_inputs(5, device=device))
+
+
+@every_way
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 def test_the_bias_steers_the_choice_and_leaves_the_weights_alone(way, device, scoring):
     logits = torch.tensor([[3.0, 2.0, -9.0, 1.0]], device=device)
