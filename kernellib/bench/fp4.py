@@ -50,6 +50,8 @@ def measure(
         launches = [lambda n=n: kept.update({n: layout(rotation[n])}) for n in range(len(rotation))]
         return round(timing.device_us(launches), 1)
 
+    # torch may hand out up to 1 MB more than was asked for.
+    allocated = timing.extra_bytes(partial(torch.empty_like, expected["interleave"]))
     theirs = {}
     if "flashinfer" in peers:
         theirs[PEER] = time(PEER, importlib.import_module("flashinfer").block_scale_interleave, expected["interleave"])
@@ -60,7 +62,7 @@ def measure(
             "kernellib_us": time(name, layout, expected[name]),
             "peers_us": theirs,
             "floor_us": round((stack.nbytes + expected[name].nbytes) / bytes_per_us, 1),
-            "bytes_beyond_output": timing.extra_bytes(partial(layout, stack)) - expected[name].nbytes,
+            "bytes_beyond_output": timing.extra_bytes(partial(layout, stack)) - allocated,
         }
         for name, layout in OURS.items()
     ]

@@ -77,7 +77,7 @@ def measure(case: Case, tokens: int, peers: list[str], bytes_per_us: float, devi
         _check(f"{name} on {case.name}", route(rotation[0]), expected)
         times[name] = round(timing.device_us([partial(route, logits) for logits in rotation]), 2)
     written = sum(result.nbytes for result in expected)
-    allocated = sum(-(-result.nbytes // 512) * 512 for result in expected)  # torch hands out whole blocks.
+    allocated = timing.extra_bytes(lambda: [*map(torch.empty_like, expected)])  # torch hands out whole blocks.
     return {
         "case": f"{case.name}, {tokens:,} token{'s' * (tokens > 1)}",
         "tokens": tokens,

@@ -1,12 +1,15 @@
-"""One token's choice of experts, and the load that many tokens put on them."""
+"""The routing notebook's figures: one token's choice of experts, and the load that many tokens put on them."""
 
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.figure import Figure
 
 from kernellib.viz.explorer import Fragment
-from kernellib.viz.style import BLUE, GREY, INK, ORANGE, PALE, RED, new_figure, picture
+from kernellib.viz.style import BLUE, GREY, INK, ORANGE, PALE, RED, Picture, new_figure, picture
 from kernellib.viz.text import _code
+from kernellib.viz.timings import draw_times
 
 # A token's "logits", "scores", "merits" and "weights", one for each expert, and its "group_merits".
 Steps = Mapping[str, Sequence[float]]
@@ -93,6 +96,12 @@ def draw_load(biased: Sequence[float], ignored: Sequence[float], rerouted: float
     axes.margins(x=0.005)
     axes.legend(loc="upper right")
     return figure
+
+
+def draw_speed(result: Mapping[str, Any]) -> Picture:
+    """A launch alone takes about a microsecond, so a floor below that would only stretch the axis."""
+    rows = [row if row["floor_us"] >= 1 else {**row, "floor_us": math.nan} for row in result["rows"]]
+    return draw_times(rows, "vllm", result["device"])
 
 
 def cuda_source(source: str) -> Fragment:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernellib.incidents.moe_models import MODELS
+from kernellib.incidents.moe_models import MODELS, Router
 from kernellib.ops import moe
 
 
@@ -22,6 +22,13 @@ def test_a_small_batch_and_one_past_32_bit_offsets(run_case, model):
             router.route(empty(tokens, router.experts), bias)
 
     assert len(run_case(case).launches) == 2
+
+
+def test_a_row_that_takes_two_warps(run_case):
+    def case():
+        Router(900, 2, groups=3, kept_groups=2).route(empty(2**32 // 900 + 1, 900))
+
+    assert len(run_case(case).launches) == 1
 
 
 def test_every_optional_tensor_and_a_transposed_view(run_case):

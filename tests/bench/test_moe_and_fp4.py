@@ -82,5 +82,4 @@ def test_a_wrong_layout_is_not_timed(peers):
 def test_on_a_gpu_nothing_is_allocated_beyond_the_output():
     rows = [moe.measure(moe.CASES[-1], 128, [], 4e6), moe.measure(moe.CASES[0], 1, [], 4e6)]
     assert [row["bytes_beyond_output"] for row in rows] == [0, 0]
-    # Below 1 MB the allocator never hands out more than was asked for.
-    assert [row["bytes_beyond_output"] for row in fp4.measure("down", (3, 2880, 90), [], 4e6)] == [0, 0]
+    assert [row["bytes_beyond_output"] for row in fp4.measure("down", (128, 2880, 90), [], 4e6)] == [0, 0]
