@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["gdn.md", "turboquant.md", "usage.md"])
+@pytest.mark.parametrize(
+    "page", ["usage.md", *(f"{family.name}.md" for family in sorted(ROOT.glob("kernellib/ops/[a-z]*")))]
+)
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples

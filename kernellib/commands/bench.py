@@ -11,7 +11,7 @@ import typer
 from kernellib._files import write_whole
 from kernellib.commands._usage import refuse
 
-FAMILIES = ("gdn", "turboquant")
+FAMILIES = ("gdn", "turboquant", "sampling", "paged_decode", "moe", "fp4")
 MODULES = {family: family for family in FAMILIES} | {"audit": "auditor"}
 
 

@@ -76,12 +76,13 @@ class Operation(Generic[Tensors, Options]):
             self._make_plan(self._tensors(*tensors), self._options(*options))
             raise
         present = [tensor for tensor in tensors if tensor is not None]
-        if len(set(map(id, present))) < len(present):
-            present = [tensor.detach() for tensor in present]  # The guard refuses an object that comes twice.
         for layouts, plan in self._plans.get(key, ()):  # noqa: B007 (the plan is used below)
             if layouts.check(*present):
                 break
         else:
+            if len(set(map(id, present))) < len(present):
+                # The guard refuses an object that comes twice.
+                return self.find_plan(tuple(None if each is None else each.detach() for each in tensors), options)
             plan = self._make_plan(self._tensors(*tensors), self._options(*options))
             self._remember(key, present, plan)
         if checks_contents.get():

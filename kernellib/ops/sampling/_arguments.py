@@ -108,10 +108,11 @@ def _whole(name: str, value: Any) -> int:
 
 
 def split_seed(seed: Any, offset: Any) -> tuple[tuple[Any, Any], tuple[int, int]]:
-    if offset is not None and isinstance(seed, Tensor) != isinstance(offset, Tensor):
+    is_tensor = isinstance(seed, Tensor)
+    if offset is not None and is_tensor != isinstance(offset, Tensor):
         kinds = f"seed is a {type(seed).__name__} and offset a {type(offset).__name__}"
         raise ValueError(f"{kinds}; expected two ints or two tensors")
-    if isinstance(seed, Tensor):
+    if is_tensor:
         return (seed, offset), (0, 0)
     return (None, None), (_word("seed", seed), 0 if offset is None else _word("offset", offset))
 

@@ -1,0 +1,45 @@
+"""The benchmarks' checks and rows on a CPU, with our own functions standing in for the peer."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kernellib import ops
+from kernellib.bench import paged_decode, sampling
+from kernellib.bench.results import WrongResultError
+from kernellib.ops.paged_decode import BatchDecodeWithPagedKVCacheWrapper
+
+pytestmark = pytest.mark.usefixtures("fixed_clock")
+
+
+def test_sampling_rows(monkeypatch, capsys):
+    monkeypatch.setattr(sampling, "VOCABULARY", 1024)
+    libraries = {"kernellib": ops.sampling, "peer": ops.sampling}
+    rows = [sampling.measure(case, "flat", 4, libraries, 4096, "cpu") for case in sampling.CASES]
+    assert {(row["floor_us"], row["scratch_share_of_input"]) for row in rows} == {(4, 64)}
+    rows[0]["peers_us"]["peer"], rows[1]["peers_us"]["peer"] = 1.0, 16.0
+    sampling.show(json.loads(json.dumps({"device": "card", "checks_us": sampling.checks_us("cpu"), "rows": rows[:2]})))
+    assert "2.00x in the geometric mean, and 0.50x at worst" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("case", sampling.CASES[1:], ids=lambda case: case.name)
+def test_a_sampler_that_ignores_its_filter_is_not_timed(case):
+    peer = SimpleNamespace(**{case.function: lambda values, **_: values.argmin(1)})
+    with pytest.raises(WrongResultError, match="drew 2 of 2 tokens that are filtered out"):
+        sampling.measure(case, "peaked", 2, {"peer": peer}, 1, "cpu")
+
+
+class FullLastPages(BatchDecodeWithPagedKVCacheWrapper):
+    def plan(self, indptr, indices, last_page_len, *sizes, **options):
+        super().plan(indptr, indices, torch.full_like(last_page_len, 16), *sizes, **options)
+
+
+def test_only_a_right_paged_decode_is_timed():
+    query, cache = torch.randn(2, 32, 128).bfloat16(), torch.randn(8, 2, 16, 8, 128).bfloat16()
+    assert paged_decode.time_wrappers({"ours": BatchDecodeWithPagedKVCacheWrapper}, query, cache, [40, 3]) == {
+        "ours": 2
+    }
+    with pytest.raises(WrongResultError, match="peer's paged decode is off"):
+        paged_decode.time_wrappers({"peer": FullLastPages}, query, cache, [40, 3])
