@@ -67,8 +67,8 @@ def gla(tokens: int, heads: int, key_dim: int, value_dim: int, form: str) -> Non
     backward(_fla(f"ops.gla.{form}_gla")(q, k, leaf(1, tokens, heads, value_dim), decay))
 
 
-def lightning_attention(sequences: int, tokens: int, heads: int, head_dim: int) -> None:
-    q, k, v = _leaves(3, sequences, tokens, heads, head_dim)
+def lightning_attention(tokens: int, heads: int, head_dim: int) -> None:
+    q, k, v = _leaves(3, 1, tokens, heads, head_dim)
     backward(_fla("ops.lightning_attn.chunk_lightning_attn")(q, k, v, layer_idx=0, num_layers=80))
 
 
