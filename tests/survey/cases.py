@@ -32,8 +32,8 @@ def three_kernels(rows, width=2**20):
 
 
 def safe(rows, width=2**20, power=1):
-    # This one is freed at once, so it is no part of the peak.
-    torch.empty(rows, width, dtype=torch.float16, device="cuda")
+    # This one is freed after its launch, so it is no part of the peak.
+    safe_rows[(rows,)](torch.empty(rows, width, dtype=torch.float16, device="cuda"), width)
     safe_rows[(rows,)](torch.empty(rows**power, width, dtype=torch.float32, device="cuda"), width)
 
 

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from kernellib.audit.capture import memory, recording
 from kernellib.audit.capture.recording import Captured
@@ -16,11 +17,15 @@ def submit(launch: Launch, tensors: list[memory.Named], variant: str, config: st
     """Have `launch` analysed. To `tensors` are added those that its parameters reach by address."""
     words = [word for data in launch.parameters for (word,) in struct.iter_unpack("<Q", data[: len(data) // 8 * 8])]
     tensors = tensors + memory.pointed_at(words, tensors)
+    return tensors, recording.current().on_launch(_capture(launch, tensors, variant, config, cautious=False))
 
-    def capture(cautious: bool = True) -> Captured:
-        declared, sampled = memory.describe(tensors, cautious)
-        on_sample = replace(launch, tensors=sampled) if sampled else None
-        fallback = capture if not cautious and memory.has_no_repeats(tensors) else None
-        return Captured(replace(launch, tensors=declared), on_sample, variant, config, fallback)
 
-    return tensors, recording.current().on_launch(capture(cautious=False))
+def _capture(
+    launch: Launch, tensors: list[memory.Named], variant: str, config: str | None, cautious: bool = True
+) -> Captured:
+    """As a closure that names itself, this would keep the tensors alive, and they would count towards the peak."""
+    declared, sampled = memory.describe(tensors, cautious)
+    on_sample = replace(launch, tensors=sampled) if sampled else None
+    distinct = not cautious and memory.has_no_repeats(tensors)
+    fallback = partial(_capture, launch, tensors, variant, config) if distinct else None
+    return Captured(replace(launch, tensors=declared), on_sample, variant, config, fallback)
