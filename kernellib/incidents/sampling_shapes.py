@@ -28,6 +28,7 @@ def scalar_tensor(rows: int) -> None:
 def refusals(probs: Tensor) -> dict[str, str]:
     """What the public function says to each mistake."""
     top_k = probs.new_full((len(probs),), 50, dtype=torch.int32)
+    right: dict[str, Any] = {"top_k": top_k, "top_p": 0.9}
     mistakes: dict[str, dict[str, Any]] = {
         "two columns": {"top_k": torch.stack([top_k, top_k], 1)},
         "a scalar tensor": {"top_k": top_k[0]},
@@ -38,7 +39,7 @@ def refusals(probs: Tensor) -> dict[str, str]:
     messages = {}
     for mistake, changes in mistakes.items():
         try:
-            sampling.top_k_top_p_sampling_from_probs(probs, **{"top_k": top_k, "top_p": 0.9} | changes)
+            sampling.top_k_top_p_sampling_from_probs(probs, **right | changes)
         except ValueError as error:
             messages[mistake] = str(error)
         else:

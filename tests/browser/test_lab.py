@@ -1,0 +1,83 @@
+"""`kernellib lab`, as its user meets it."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from kernellib.viz._growing_tensors import KV_CACHE
+from kernellib.viz.overflow_explorer import Choice
+from tests.browser import pages
+from tests.publish.writing import write_notebook
+
+# The server itself would ask other hosts for news, updates and extensions.
+OFFLINE = {
+    "news_url": None,
+    "check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
+    "extension_manager": "readonly",
+}
+SETTINGS = {
+    "apputils-extension/themes": {"theme": "JupyterLab Dark"},
+    "apputils-extension/notification": {"fetchNews": "false"},
+}
+
+
+@pytest.fixture
+def lab_url(browser, tmp_path):
+    """The address that the command prints, with its token. No setting of the user's own is read or written."""
+    config, notebooks = tmp_path / "config", tmp_path / "notebooks"
+    for name, values in SETTINGS.items():
+        path = config / "lab" / "user-settings" / "@jupyterlab" / f"{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    (config / "jupyter_lab_config.json").write_text(json.dumps({"LabApp": OFFLINE}))
+    notebooks.mkdir()
+    write_notebook(notebooks / "explorers.ipynb", *pages.EXPLORERS.values())
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}
+    environment |= {"JUPYTER_CONFIG_DIR": str(config), "JUPYTER_DATA_DIR": str(config), "IPYTHONDIR": str(config)}
+    command = [sys.executable, "-m", "kernellib", "lab", notebooks, "--port", str(port), "--no-browser"]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            addresses = (re.search(r"http://127\.0\.0\.1:\d+/lab\?token=\w+", line) for line in server.stderr)
+            yield next(filter(None, addresses))[0]
+        finally:
+            server.terminate()
+            server.communicate()
+
+
+def test_a_notebook_runs_and_its_explorers_work_in_the_dark_theme(lab_url, watch, browser):
+    stranger = browser.new_context()
+    assert stranger.request.get(lab_url.partition("/lab")[0] + "/api/contents").status == 403
+    stranger.close()
+
+    page = watch.open(lab_url, {"width": 1400, "height": 3000})
+    page.locator(".jp-DirListing-item", has_text="explorers.ipynb").dblclick()
+    # JupyterLab drops cells that are run before the kernel is there, and the toolbar says idle from the start.
+    page.get_by_text("(ipykernel) | Idle").wait_for()
+    page.get_by_role("menuitem", name="Run", exact=True).click()
+    page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
+    explorers = {kind: page.locator(f"[data-explorer={kind}]") for kind in pages.EXPLORERS}
+    for explorer in explorers.values():
+        explorer.wait_for()
+    expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+    for explorer in explorers.values():
+        pages.check_looks(explorer)
+        pages.check_keyboard(explorer)
+
+    overflow = explorers["overflow"]
+    overflow.locator("[name=bad]").press("Enter")
+    overflow.locator("[name=slider]").press("ArrowUp")
+    pages.check_overflow_numbers(overflow, Choice(pages.STATE_POOL, "Qwen3-Next-80B-A3B", "float32", 1), 3972)
+    overflow.get_by_role("button", name="KV cache").press("Enter")
+    overflow.locator("[name=model]").press("ArrowDown")
+    pages.check_overflow_numbers(overflow, Choice(KV_CACHE, "Llama-2-7B", "bfloat16"), 40_959)
+
+    explorers["lanes"].locator("input").press("End")
+    expect(explorers["lanes"].locator(".kl-verdict:visible")).to_contain_text("2 of 8 lanes are live outside $x$")
