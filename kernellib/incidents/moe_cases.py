@@ -48,6 +48,11 @@ def our_router(rows: int, model: str) -> None:
     chosen.route(torch.empty(rows, chosen.experts, dtype=torch.bfloat16, device="cuda"), bias)
 
 
+def safe_routers(rows: int, model: str) -> None:
+    small_router(rows, router(model).experts, router(model).topk, widened=True)
+    our_router(rows, model)
+
+
 def first_and_last_row(rows: int, model: str) -> dict[str, LaneTrace]:
     """The lanes with which our kernel loads the logits, in a batch small enough that a row has a program to itself."""
     (launch,) = audit.launches(our_router, rows=rows, model=model)

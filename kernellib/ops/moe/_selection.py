@@ -56,7 +56,7 @@ def best_nearby(keys: tl.tensor, turns: tl.tensor, TOPK: tl.constexpr) -> tuple[
     """The place chosen in each of `turns`, and the last one's distance from its row's best. FAR makes them void.
 
     A lane's words are distinct, so its next candidate is the least one at or above a floor. Subtracting the floor
-    wraps the taken words to the top, and on Hopper the subtraction and the minimum are one instruction.
+    wraps the taken words to the top, and Hopper has one instruction for a subtraction and a minimum.
     """
     PER_LANE: tl.constexpr = keys.shape[2]
     tl.static_assert(keys.shape[1] <= PLACE_MASK + 1 and PER_LANE <= PLACE_MASK + 1)
