@@ -1,7 +1,7 @@
 """GDN decode beside FlashInfer and fla, at Qwen3-Next's shape."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -49,13 +49,15 @@ CASES = (
     *(Case(state, 128, scattered=True) for state in ("fp32", "bf16")),
     *(Case(state, 128, tokens=4, keeps_steps=keeps) for keeps in (False, True) for state in ("fp32", "bf16")),
 )
+# Each new shape costs the peers a compilation, which for every case takes minutes. A notebook times these.
+FEW_CASES = (*(Case(state, batch) for state in ("fp32", "bf16") for batch in (8, 128)), Case("bf16", 128, tokens=4))
 
 
-def run() -> dict[str, Any]:
+def run(cases: Sequence[Case] = CASES) -> dict[str, Any]:
     torch.manual_seed(0)
     peers = installed(["flashinfer", "fla"])
     bytes_per_us = timing.copy_bytes_per_us()
-    rows = [measure(case, peers, bytes_per_us) for case in CASES]
+    rows = [measure(case, peers, bytes_per_us) for case in cases]
     return {**machine(["cutlass", *peers]), "copy_tb_per_s": round(bytes_per_us / 1e6, 3), "rows": rows}
 
 
