@@ -8,6 +8,7 @@ import numpy as np
 from kernellib.audit.analysis.execution.results import UNBOUNDED
 from kernellib.audit.analysis.proof.cases import refute
 from kernellib.audit.analysis.proof.evaluation import Evaluator
+from kernellib.audit.analysis.proof.sampling import sample
 from kernellib.audit.analysis.symbolic.arithmetic import divide, maximum, minimum, modulo, multiply
 from kernellib.audit.analysis.symbolic.expression import WRAP, ZERO, Atom, Expr, atoms_in, constant, remembered
 from kernellib.audit.analysis.symbolic.logic import CONDITIONS, all_of, differs, is_zero, less, select
@@ -16,6 +17,7 @@ from kernellib.audit.analysis.symbolic.words import select_word
 
 _MAX_CYCLE = 512
 _PROOF_BUDGET = 40
+_SAMPLE_POINTS = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,11 +202,16 @@ def _weaken(following: Expr, given: Expr, lows: list[int], highs: list[int]) -> 
     """Drop the tightest bound on each side if a pass may break it."""
     value, weakened = intended(following), False
     for ladder, broken in ((lows, less(value, lows[-1])), (highs, less(constant(highs[-1]), value))):
-        if len(ladder) > 1 and not refute(all_of([given, broken]), _PROOF_BUDGET):
+        if len(ladder) > 1 and _is_possible(all_of([given, broken])):
             ladder.pop()
             weakened = True
     return weakened
 
 
 def _may_wrap(following: Expr, given: Expr) -> bool:
-    return not refute(all_of([given, differs(machine(following), intended(following))]), _PROOF_BUDGET)
+    return _is_possible(all_of([given, differs(machine(following), intended(following))]))
+
+
+def _is_possible(claim: Expr) -> bool:
+    """An example takes a tenth of the time of a proof that fails."""
+    return bool(sample(claim, _SAMPLE_POINTS)) or not refute(claim, _PROOF_BUDGET)
