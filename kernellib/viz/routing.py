@@ -6,9 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from kernellib.viz.explorer import Fragment
 from kernellib.viz.style import BLUE, GREY, INK, ORANGE, PALE, RED, Picture, new_figure, picture
-from kernellib.viz.text import _code
 from kernellib.viz.timings import draw_times
 
 # A token's "logits", "scores", "merits" and "weights", one for each expert, and its "group_merits".
@@ -102,10 +100,6 @@ def draw_speed(result: Mapping[str, Any]) -> Picture:
     """A launch alone takes about a microsecond, so a floor below that would only stretch the axis."""
     rows = [row if row["floor_us"] >= 1 else {**row, "floor_us": math.nan} for row in result["rows"]]
     return draw_times(rows, "vllm", result["device"])
-
-
-def cuda_source(source: str) -> Fragment:
-    return _code(source, "cuda", first_number=1)
 
 
 def _chosen(steps: Steps) -> list[int]:

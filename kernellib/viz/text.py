@@ -25,12 +25,12 @@ def source(definition: Any, start: str = "", stop: str = "") -> Fragment:
     lines, first_number = inspect.getsourcelines(getattr(definition, "fn", definition))
     first = _find(start, lines, 0)
     last = _find(stop, lines, first) if stop else len(lines) - 1
-    return _code(textwrap.dedent("".join(lines[first : last + 1])), "python", first_number + first)
+    return listing(textwrap.dedent("".join(lines[first : last + 1])), "python", first_number + first)
 
 
 def diff(before: str, after: str, context: int = 2) -> Fragment:
     lines = difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm="", n=context)
-    return _code("\n".join(list(lines)[3:]), "diff")
+    return listing("\n".join(list(lines)[3:]), "diff")
 
 
 def table(rows: Sequence[Mapping[str, object]], caption: str = "") -> Fragment:
@@ -45,7 +45,7 @@ def _find(text: str, lines: Sequence[str], start: int) -> int:
     raise ValueError(f"the source has no line with {text!r}")
 
 
-def _code(text: str, language: str, first_number: int | None = None) -> Fragment:
+def listing(text: str, language: str, first_number: int | None = None) -> Fragment:
     formatter = HtmlFormatter(
         style=_Style,
         noclasses=True,

@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from kernellib.viz.style import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, new_figure, picture
 
@@ -49,7 +50,9 @@ def draw_times(rows: Sequence[Row], peer: str, device: str) -> Figure:
     axes.plot([row["floor_us"] for row in rows], range(len(rows)), "|", color=INK, markersize=10, label="floor")
     _mark_kernels(axes, rows, lambda row, time: time, ratios)
     axes.set(xlabel="microseconds", xscale="log")
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter("{x:,g}")
+    axes.xaxis.set_minor_formatter("")
     figure.legend(loc="outside lower center", ncols=4)
     return figure
 

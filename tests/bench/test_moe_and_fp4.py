@@ -9,15 +9,8 @@ import torch
 
 import kernellib
 from kernellib import ops
-from kernellib.bench import fp4, moe, timing
+from kernellib.bench import fp4, moe
 from kernellib.bench.results import WrongResultError
-
-
-@pytest.fixture
-def fixed_clock(monkeypatch):
-    monkeypatch.setattr(timing, "device_us", lambda launches: (launches[-1](), 2.0)[1])
-    monkeypatch.setattr(timing, "extra_bytes", lambda launch: 2**20)
-    monkeypatch.setattr(timing, "ROTATION_BYTES", 1)
 
 
 def topk_softmax(weights, ids, token_expert_indices, gating_output, renormalize, bias, is_padding):
