@@ -63,6 +63,8 @@ class Summary:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if terminalreporter.config.getoption("collectonly"):
+            return
         write = terminalreporter.write_line
         terminalreporter.section(f"kernel audit, for {self._options.arch}")
         if self._launches:
