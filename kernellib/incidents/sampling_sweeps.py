@@ -25,14 +25,14 @@ def kept_sets(probs: Tensor, top_k: int, top_p: float, min_p: float) -> dict[str
 
     def by_rule(k: int = 0, p: float = 1.0, share: float = 0.0) -> Tensor:
         k_, p_, share_ = probs.new_tensor([k, p, share], dtype=torch.float64)
-        return _reference.kept(probs.double(), probs.double(), k_, p_, share_, top_k_first=False)
+        return _reference.kept(probs.double(), probs.double(), k_, p_, share_, top_k_first=False) & (probs > 0)
 
     by_top_k, by_top_p = by_rule(k=top_k), by_rule(p=top_p)
     with kernellib.backend("triton"):
-        assert torch.equal(sampling.top_k_renorm_probs(probs, top_k) > 0, by_top_k & (probs > 0))
+        assert torch.equal(sampling.top_k_renorm_probs(probs, top_k) > 0, by_top_k)
         # fp32 sums may settle a token within 1e-5 of the cut either way.
         ours = sampling.top_p_renorm_probs(probs, top_p) > 0
-        assert ((by_rule(p=top_p - 1e-5) & (probs > 0)) <= ours).all()
+        assert (by_rule(p=top_p - 1e-5) <= ours).all()
         assert (ours <= by_rule(p=top_p + 1e-5)).all()
     masks = {f"top-k {top_k}": by_top_k, f"top-p {top_p}": by_top_p, f"min-p {min_p}": by_rule(share=min_p)}
     return {name: mask.cpu().numpy() for name, mask in masks.items()}

@@ -101,7 +101,7 @@ def every_variant(length: int) -> None:
 def last_tiles(lengths: range) -> dict[int, dict[str, LaneTrace]]:
     """For each length and variant, the lanes of the block-table load on the last tile."""
     if not lengths or lengths[0] < 1 or lengths[-1] > MAX_TRACED_LENGTH:
-        raise ValueError(f"the lengths are {lengths}; expected some from 1 to {MAX_TRACED_LENGTH:,}")
+        raise ValueError(f"cannot trace these lengths; expected a length from 1 to {MAX_TRACED_LENGTH:,}")
     launches = [each for each in audit.launches(every_variant, length=lengths) if "table_ptr" in each.parameter_names]
     traces = {}
     for number, length in enumerate(lengths):

@@ -21,7 +21,7 @@ def draw_kept_sets(
     counts = {name: np.sum(mask, axis=1) for name, mask in kept.items()}
     widest = max(counts, key=lambda name: np.ptp(counts[name]))
     low, high = counts[widest].min(), counts[widest].max()
-    figure = new_figure(f"One setting, {widest}, keeps {low:,} tokens after one prompt and {high:,} after another", 4.3)
+    figure = new_figure(f"With one setting, {widest}, the tokens kept range from {low:,} to {high:,}", 4.3)
     curves, bars = figure.subplots(2, len(prompts), sharex=True, sharey="row", squeeze=False, height_ratios=[3, 1])
     for column, row in enumerate(np.asarray(probs)):
         _draw_ranks(curves[column], row, likeliest[column])

@@ -1,9 +1,8 @@
 """FlashInfer's options: those that we have, checked, and those that we lack, refused."""
 
 import math
-import operator
 from collections.abc import Mapping
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -53,10 +52,10 @@ def refuse_lacking(method: str, given: Mapping[str, object], lacking: Lacking) -
 
 
 def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         limits = f"at least {least}" if most == math.inf else f"from {least} to {most:,}"
         raise ValueError(f"{name} is {value!r}; expected a whole number, {limits}")
-    return operator.index(value)
+    return int(value)
 
 
 def number(name: str, value: Any, default: float) -> float:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from kernellib.ops._precision import in_full_precision
 from kernellib.ops.paged_decode._arguments import Options, Tensors, token_major
 
 
@@ -18,7 +19,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, scale: float, soft_cap: 
     return output.flatten(0, 1), scores.logsumexp(-1).flatten() / math.log(2)
 
 
-@torch.no_grad()
+@in_full_precision
 def decode(call: Tensors, options: Options) -> None:
     caches = [token_major(cache, options.layout) for cache in (call.keys, call.values)]
     output: Tensor | float

@@ -1,8 +1,7 @@
 """What a sampling call is made of, and its checks."""
 
 import math
-import operator
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
@@ -102,9 +101,9 @@ def _split(name: str, value: object) -> tuple[Tensor | None, float]:
 
 
 def _whole(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise ValueError(f"{name} is {value!r}; expected a whole number, or a tensor of them")
-    return operator.index(value)
+    return int(value)
 
 
 def split_seed(seed: Any, offset: Any) -> tuple[tuple[Any, Any], tuple[int, int]]:

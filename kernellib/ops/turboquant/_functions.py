@@ -1,5 +1,6 @@
 """The public functions: vLLM's two signatures, each mapped onto an operation."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ def triton_turboquant_decode_attention(
     check_is_tensor("query", query)
     if query.ndim != 3:
         raise ValueError(f"query has shape {list(query.shape)}; expected [B, Hq, D]")
-    if not isinstance(max_num_kv_splits, int) or max_num_kv_splits < 1:
+    if not isinstance(max_num_kv_splits, int | Integral) or max_num_kv_splits < 1:
         raise ValueError(f"max_num_kv_splits is {max_num_kv_splits!r}; expected a whole number, at least 1")
     if not isinstance(scale, float | int):
         raise ValueError(f"scale is a {type(scale).__name__}; expected a Python number")
@@ -100,7 +101,7 @@ def triton_turboquant_decode_attention(
     slot = _arguments.slot_options(mse_bits, key_packed_size, value_quant_bits, key_fp8)
     _decode(
         (query, kv_cache, block_table, seq_lens, *tables, partial, output, lse),
-        (*slot, float(scale), bool(norm_correction), max_num_kv_splits),
+        (*slot, float(scale), bool(norm_correction), int(max_num_kv_splits)),
     )
     return output
 

@@ -24,6 +24,7 @@ class TurboQuant:
             raise ValueError(f"preset is {preset!r}; expected one of {', '.join(PREFIX + each for each in PRESETS)}")
         if head_size not in HEAD_SIZES:
             raise ValueError(f"head_size is {head_size!r}; expected 64, 128 or 256")
+        head_size = int(head_size)
         self._format = SlotFormat(head_size, *PRESETS[name])
         self.preset, self.head_size, self.slot_size = PREFIX + name, head_size, self._format.size
         device = torch.get_default_device() if device is None else device
@@ -40,6 +41,7 @@ class TurboQuant:
         return torch.zeros(shape, dtype=torch.uint8, device=self.rotation.device)
 
     def store(self, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+        self._check_slots(kv_cache)
         slot = self._format_arguments()
         triton_turboquant_store(key, value, kv_cache, slot_mapping, self.rotation, self.midpoints, *slot)
 
@@ -47,6 +49,7 @@ class TurboQuant:
         self, query: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, scale: float | None = None
     ) -> Tensor:
         """`scale` is head_size ** -0.5 by default."""
+        self._check_slots(kv_cache)
         return triton_turboquant_decode_attention(
             query,
             kv_cache,
@@ -59,6 +62,14 @@ class TurboQuant:
             norm_correction=not self._format.key_fp8,
             PiT=self.rotation,
         )
+
+    def _check_slots(self, kv_cache: Tensor) -> None:
+        """The functions take any slot that is wide enough, so they would read another preset's cache in silence."""
+        if isinstance(kv_cache, Tensor) and kv_cache.shape[-1:] != (self.slot_size,):
+            raise ValueError(
+                f"kv_cache has shape {list(kv_cache.shape)}; expected the {self.slot_size}-byte slots of {self!r}. "
+                f"If they are only padded, pass kv_cache[..., :{self.slot_size}]"
+            )
 
     def _format_arguments(self) -> tuple[int, int, int, bool]:
         """vLLM's mse_bits, key_packed_size, value_quant_bits and key_fp8."""

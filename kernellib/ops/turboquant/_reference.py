@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernellib.ops._precision import in_full_precision
 from kernellib.ops.turboquant._arguments import DecodeOptions, DecodeTensors, StoreTensors, table_capacity
 from kernellib.ops.turboquant._format import CORRECTION_EPSILON, MIN_STEP, NORM_EPSILON, SlotFormat
 
@@ -41,7 +42,7 @@ def expand(slots: Tensor, centroids: Any, norm_correction: bool, slot: SlotForma
     return key, value_codes * _half_at(slots, slot.step_at) + _half_at(slots, slot.step_at + 2)
 
 
-@torch.inference_mode()
+@in_full_precision
 def store(call: StoreTensors, slot: SlotFormat) -> None:
     blocks, block_size = call.kv_cache.shape[:2]
     slots = call.slot_mapping.long()
@@ -50,7 +51,7 @@ def store(call: StoreTensors, slot: SlotFormat) -> None:
     call.kv_cache[slots[kept] // block_size, slots[kept] % block_size, :, : slot.size] = compressed
 
 
-@torch.inference_mode()
+@in_full_precision
 def decode(call: DecodeTensors, options: DecodeOptions, slot: SlotFormat) -> None:
     blocks, block_size, kv_heads, _ = call.kv_cache.shape
     query = call.query.float() if call.rotation is None else call.query.float() @ call.rotation

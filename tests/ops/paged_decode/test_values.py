@@ -155,3 +155,10 @@ def test_without_splits_a_request_has_the_same_bits_in_any_batch(backend, device
         alone = wrapper.run_return_lse(requests.q[:1], requests.cache)
     assert all(torch.equal(one[:1], other) for one, other in zip(together, alone, strict=True))
     assert_attends(together, requests.expected())
+
+
+def test_autocast_changes_nothing():
+    requests = Requests([40, 3])
+    with torch.autocast("cpu"):
+        output = requests.plan().run(requests.q, requests.cache)
+    assert torch.equal(output, requests.plan().run(requests.q, requests.cache))

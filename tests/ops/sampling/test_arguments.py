@@ -44,6 +44,7 @@ def test_a_parameter_has_one_value_for_each_row(name, call):
     ("arguments", "message"),
     [
         ({"top_k": torch.ones(3)}, "top_k has dtype torch.float32"),
+        ({"top_k": torch.tensor([1, 2]).numpy()}, "top_k is array"),
         ({"top_k": 2.5}, "top_k is 2.5; expected a whole number"),
         ({"top_p": torch.ones(3).bool()}, "top_p has dtype torch.bool"),
         ({"top_p": 0}, "top_p is 0.0; expected more than 0"),

@@ -23,7 +23,7 @@ def make_requests(name, lengths, *, head_size=128, block_size=16, kv_heads=2, gr
     width = max(1, -(-max(lengths) // block_size)) + 1
     pages = torch.randperm(len(lengths) * width, device=device).view(len(lengths), width)
     shape = (pages.numel(), block_size, kv_heads, preset.slot_size + padding)
-    cache = torch.full(shape, 0xFF, dtype=torch.uint8, device=device)
+    cache = torch.full(shape, 0xFF, dtype=torch.uint8, device=device)[..., : preset.slot_size]
     lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
     positions = torch.arange(width * block_size, device=device)
     slots = (pages[:, positions // block_size] * block_size + positions % block_size)[positions < lengths[:, None]]

@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -85,3 +86,36 @@ def test_what_does_not_exist_is_refused():
     assert_refused(TurboQuant, {"preset": "k8v4", "head_size": 80}, "head_size is 80")
     with kernellib.backend("cute"):
         assert_refused(triton_turboquant_store, STORE, "the 'cute' back end")
+
+
+def test_the_class_refuses_another_presets_cache():
+    other = TurboQuant("3bit_nc")
+    with pytest.raises(ValueError, match=r"expected the 102-byte slots of TurboQuant\('turboquant_3bit_nc'"):
+        other.decode(QUERY, CACHE, TABLE, LENGTHS)
+    with pytest.raises(ValueError, match="expected the 102-byte slots"):
+        other.store(KEY, KEY, CACHE, torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_the_functions_take_wider_slots_and_leave_the_rest_alone(backend):
+    narrow, wide = CACHE.clone(), torch.nn.functional.pad(CACHE, (0, 10), value=0xFF)
+    outputs = []
+    with kernellib.backend(backend):
+        for cache in (narrow, wide):
+            triton_turboquant_store(**STORE | {"kv_cache": cache})
+            outputs.append(triton_turboquant_decode_attention(**DECODE | {"kv_cache": cache}))
+    torch.testing.assert_close(*outputs)
+    assert torch.equal(wide, torch.nn.functional.pad(narrow, (0, 10), value=0xFF))
+
+
+def test_numpy_integers_are_whole_numbers():
+    assert TurboQuant("4bit_nc", np.int64(128)).decode(QUERY, CACHE, TABLE, LENGTHS).shape == QUERY.shape
+    assert triton_turboquant_decode_attention(**DECODE, max_num_kv_splits=np.int64(4)).shape == QUERY.shape
+
+
+def test_autocast_changes_nothing():
+    with torch.autocast("cpu"):
+        preset, arguments = make_requests("4bit_nc", [20, 3])
+        output = preset.decode(*arguments)
+    assert torch.equal(arguments[1], CACHE)
+    assert torch.equal(output, PRESET.decode(QUERY, CACHE, TABLE, LENGTHS))

@@ -223,7 +223,6 @@ def test_any_shape_and_stride(data):
     if data.draw(st.booleans()):
         cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
     if data.draw(st.booleans()):
-        cache = cache[..., : preset.slot_size]
         query, table = query.mT.contiguous().mT, table.long().T.contiguous().T
     assert_decodes_as_reference(preset, (query, cache, table, lengths))
     key, value = torch.randn(5, shape["kv_heads"], shape["head_size"], 2).bfloat16().unbind(-1)

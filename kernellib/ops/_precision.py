@@ -1,0 +1,18 @@
+"""The setting in which a reference multiplies matrices."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+
+
+def in_full_precision(reference: Callable[..., None]) -> Callable[..., None]:
+    """Like the kernels, a reference has no gradients, and ignores its caller's autocast. It takes the call first."""
+
+    @wraps(reference)
+    def run(call: tuple[Any, ...], *options: object) -> None:
+        with torch.inference_mode(), torch.autocast(call[0].device.type, enabled=False):
+            reference(call, *options)
+
+    return run
