@@ -37,6 +37,16 @@ def _badness(kernel: dict[str, Any]) -> tuple[int, float]:
     return VERDICTS.index(kernel["verdict"]), kernel["gigabytes"] * (1 if kernel["verdict"] == "fault" else -1)
 
 
+def package_rows(cases: Sequence[CaseResult], versions: dict[str, str]) -> list[dict[str, object]]:
+    """How many distinct kernels of each package have each verdict."""
+    tally = Counter((case["package"], kernel["verdict"]) for case, kernel in distinct_kernels(cases))
+    return [
+        {"package": f"{package} {versions[package]}", "cases": n_cases}
+        | {verdict: tally[package, verdict] for verdict in ("clean", "fault", "undecided")}
+        for package, n_cases in Counter(case["package"] for case in cases).items()
+    ]
+
+
 def render(result: dict[str, Any], every_kernel: bool = False) -> Iterator[RenderableType]:
     cases = result["cases"]
     table = Table("case", "verdict", "first failing", "GB", "line", "kernel", box=box.SIMPLE_HEAD, pad_edge=False)

@@ -1,0 +1,94 @@
+"""Figures of a survey, as `kernellib survey --json` stores it. Each takes pairs of a case and one of its kernels."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from kernellib.viz.style import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED, new_figure, picture
+
+Surveyed = tuple[Mapping[str, Any], Mapping[str, Any]]
+OURS = "kernellib"
+_MARKS = {
+    "overflow": ("first overflow", RED, "X"),
+    "out-of-bounds": ("first access out of bounds", INK, "v"),
+    "grid-limit": ("first grid that is too large", ORANGE, "s"),
+    "clean": ("clean up to here", GREEN, "^"),
+    OURS: (f"{OURS}, clean up to here", BLUE, "o"),
+}
+
+
+@picture
+def draw_limits(kernels: Sequence[Surveyed], card_gb: float) -> Figure:
+    """A line for each kernel that fails, and one for the clean kernels of each library and each case of ours."""
+    faulty = sorted(_with("fault", kernels), key=lambda pair: pair[1]["gigabytes"])
+    clean: dict[str, list[float]] = defaultdict(list)
+    for case, kernel in sorted(_with("clean", kernels), key=lambda pair: pair[0]["package"] == OURS):
+        clean[f"{OURS}: {case['name']}" if case["package"] == OURS else case["package"]].append(kernel["gigabytes"])
+
+    n_confirmed = sum(kernel["confirmation"]["status"] == "confirmed" for _, kernel in faulty)
+    title = f"{len(faulty)} of {len(kernels)} kernels have a fault within {card_gb:g} GB"
+    title += f", with {n_confirmed or 'none'} confirmed on a GPU so far" if faulty else ""
+    labels = [f"{case['package'].partition('-')[0]}: {kernel['kernel']}" for case, kernel in faulty]
+    labels += [f"{group}, {len(ends)} kernel{'s' * (len(ends) > 1)}" for group, ends in clean.items()]
+    figure = new_figure(title, 1.3 + 0.22 * len(labels))
+    axes = figure.subplots()
+    for line, (case, kernel) in enumerate(faulty):
+        limit = kernel["gigabytes"]
+        axes.barh(line, limit, 0.7, color=GREEN)
+        axes.barh(line, card_gb - limit, 0.7, left=limit, color="white", edgecolor=RED, linewidth=0.7, hatch="////")
+        ((name, size),) = kernel["first_failing"].items()
+        remark = f"{size:,} {name}, {case['note']}"
+        axes.text(1.01, line, remark, va="center", size=8, transform=axes.get_yaxis_transform(), parse_math=False)
+    for line, (group, ends) in enumerate(clean.items(), len(faulty)):
+        axes.barh(line, max(ends), 0.7, color=BLUE if group.startswith(OURS) else GREEN)
+    axes.set_yticks(range(len(labels)), labels, size=8, parse_math=False)
+    axes.set(xlim=(0, card_gb), ylim=(len(labels) - 0.4, -0.6), xlabel="GB that the case's tensors take")
+    keys = [
+        Patch(color=GREEN, label="clean at each size tried"),
+        Patch(color=BLUE, label=f"the same, {OURS}"),
+        Patch(facecolor="white", edgecolor=RED, hatch="////", label="past the first failing size"),
+    ]
+    figure.legend(handles=keys, loc="outside lower center", ncols=3)
+    return figure
+
+
+@picture
+def draw_sizes(kernels: Sequence[Surveyed], card_gb: float) -> Figure:
+    """A mark for each kernel, at its first failing size or the largest that it was tried at."""
+    points: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    names: dict[tuple[int, float], str] = {}
+    for case, kernel in [*_with("clean", kernels), *_with("fault", kernels)]:
+        (size,) = (kernel["first_failing"] or kernel["largest"]).values()
+        kind = kernel["faults"][0]["kind"] if kernel["faults"] else OURS if case["package"] == OURS else "clean"
+        points[kind].append((size, kernel["gigabytes"]))
+        if kernel["faults"]:
+            names[size, kernel["gigabytes"]] = case["name"]
+
+    title = f"The first failing sizes run from {min(names)[0]:,} to {max(names)[0]:,}" if names else "No kernel fails"
+    figure = new_figure(title, 4.8)
+    axes = figure.subplots()
+    axes.axhline(card_gb, color=PALE, linewidth=8, zorder=0)
+    for kind, (label, colour, marker) in _MARKS.items():
+        if kind in points:
+            fill = "none" if kind in ("clean", OURS) else colour
+            axes.plot(*zip(*points[kind], strict=True), marker, color=colour, markerfacecolor=fill, label=label)
+    for number, (point, name) in enumerate(sorted(names.items())):
+        # Neighbours take opposite sides.
+        offset = (0, -13 if number % 2 else 7)
+        axes.annotate(
+            name, point, offset, textcoords="offset points", ha="center", size=8, color=GREY, parse_math=False
+        )
+    axes.set(xscale="log", ylim=(card_gb * -0.03, card_gb * 1.06), ylabel="GB that the case's tensors take")
+    axes.set_xlabel("the size that was searched: tokens, or else images, sequences, slots or pages")
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.margins(x=0.09)
+    figure.legend(loc="outside lower center", ncols=4)
+    return figure
+
+
+def _with(verdict: str, kernels: Sequence[Surveyed]) -> list[Surveyed]:
+    """Those with this verdict whose case searched a size."""
+    return [(case, kernel) for case, kernel in kernels if kernel["verdict"] == verdict and case["search"]]

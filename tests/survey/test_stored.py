@@ -1,0 +1,62 @@
+"""The stored field survey, against arithmetic done from the libraries' source and against its own file."""
+
+import itertools
+
+import pytest
+
+from kernellib import stored
+from kernellib.survey import plan, planted, table
+
+
+def first(fails):
+    return next(size for size in itertools.count(1) if fails(size))
+
+
+def count_that_wraps(stride):
+    """The smallest count of rows whose last starts at 2^31 or beyond."""
+    return -(-(2**31) // stride) + 1
+
+
+LIMITS = {
+    "liger-group-norm": count_that_wraps(128 * 1024 * 1024),
+    "liger-embedding": count_that_wraps(4096),
+    # The last of 16 heads starts 15 score matrices in.
+    "liger-multi-token-attention": first(lambda tokens: 15 * tokens**2 >= 2**31),
+    "liger-neighborhood-attention": count_that_wraps(2 * 3136**2),
+    "fla-hgrn": count_that_wraps(2048),
+    # A program on axis y takes 64 tokens.
+    "fla-token-shift": 65_535 * 64 + 1,
+}
+
+
+def test_each_fault_is_where_the_arithmetic_puts_it():
+    kernels = [(case["name"], it) for case in stored.load("survey")["cases"] for it in case["kernels"] if it["faults"]]
+    assert {(name, *kernel["first_failing"].values()) for name, kernel in kernels} == set(LIMITS.items())
+
+
+@pytest.mark.parametrize(("name", "file"), [("survey", plan.FIELD), ("survey_own", plan.OWN)])
+def test_the_result_is_of_the_shipped_cases(name, file):
+    fixed = {
+        entry.name: {key: size for key, size in entry.sizes.items() if not isinstance(size, range)}
+        for entry in plan.read_plan(file)
+    }
+    assert {case["name"]: case["sizes"] for case in stored.load(name)["cases"]} == fixed
+
+
+def test_the_docs_give_the_stored_counts():
+    result, page = stored.load("survey"), (stored.NOTEBOOKS.parent / "docs" / "survey.md").read_text()
+    for row in table.package_rows(result["cases"], result["versions"]):
+        assert f"| {' | '.join(map(str, row.values()))} |" in page
+
+
+@pytest.mark.parametrize(
+    ("what", "line", "changed"),
+    [
+        ("cast", "    i, j = a.to(tl.int64), tl.cast(b, tl.int64).to(tl.float32)", "    i, j = (a, b.to(tl.float32))"),
+        ("mask", "    x = tl.load(p, mask=m, other=0).to(tl.int64)", "    x = tl.load(p).to(tl.int64)"),
+    ],
+)
+def test_planting_changes_one_line(what, line, changed):
+    assert planted.without(what, f"def f():\n{line}\n{line}", 2) == f"def f():\n{changed}\n{line}"
+    with pytest.raises(ValueError, match=f"no {what} to remove"):
+        planted.without(what, changed, 1)
