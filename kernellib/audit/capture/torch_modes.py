@@ -79,8 +79,8 @@ class _Operators(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if any(kind is not Tensor for kind in types):
-            # A subclass unwraps itself first, and comes back here with plain tensors.
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            # A wrapper unwraps itself first, and comes back here with plain tensors. A `Parameter` is no wrapper.
             return NotImplemented
         with torch._C.DisableTorchFunction():
             if func.namespace not in ("aten", "prims", "prim"):

@@ -229,3 +229,13 @@ def test_what_cannot_be_followed_is_undecided(run_case, reason):
 
 def test_a_fault_under_torch_compile_is_still_found(run_case):
     run_case(lambda: torch.compile(fullgraph=True)(cloned)(torch.empty(5, device="cuda"), False), "fault")
+
+
+def test_the_data_of_a_parameter_can_be_read_and_written(run_case):
+    def case():
+        layer = torch.nn.Linear(4, 4).to("cuda")
+        layer.weight.data.copy_(torch.ones(4, 4))
+        assert layer.weight.data.is_cuda
+        assert layer.weight.data.sum().item() == 16
+
+    run_case(case, "no launch")
