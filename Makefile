@@ -10,7 +10,7 @@ report: $(INSTALLED)
 	$(BIN)/kernellib report
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 lab: $(INSTALLED)
 	$(BIN)/kernellib lab
