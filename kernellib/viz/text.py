@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,9 @@ from pygments.lexers import get_lexer_by_name
 from pygments.styles.default import DefaultStyle
 
 from kernellib.viz.explorer import Fragment, render
+
+# With any unit, as in "8.59 GB".
+_NUMBER = re.compile(r"(-?[\d,.]+ ?\S*)?")
 
 
 class _Style(DefaultStyle):
@@ -34,8 +38,10 @@ def diff(before: str, after: str, context: int = 2) -> Fragment:
 
 
 def table(rows: Sequence[Mapping[str, object]], caption: str = "") -> Fragment:
-    """The keys of the first row are the headings."""
-    return render("table.html", "\n".join(map(str, rows)), rows=rows, caption=caption)
+    """The keys of the first row are the headings. Numbers stand on the right, and words on the left."""
+    columns = zip(*(row.values() for row in rows), strict=True)
+    sides = ["right" if all(_NUMBER.fullmatch(str(cell)) for cell in column) else "left" for column in columns]
+    return render("table.html", "\n".join(map(str, rows)), rows=rows, sides=sides, caption=caption)
 
 
 def _find(text: str, lines: Sequence[str], start: int) -> int:
