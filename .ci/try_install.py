@@ -1,6 +1,5 @@
 """Try an installed kernellib from an empty folder. `check-install` runs this in the environment that it made."""
 
-import http.client
 import importlib
 import json
 import pkgutil
@@ -71,13 +70,17 @@ def a_report_is_published() -> None:
 
 
 def the_lab_serves_the_notebooks() -> None:
+    import urllib3  # It comes with the extra.
+
     with subprocess.Popen([COMMAND, "lab", "--no-browser"], stderr=subprocess.PIPE, text=True) as server:
         try:
-            addresses = (re.search(r"http://(127\.0\.0\.1:\d+)/lab\?(token=\w+)", line) for line in server.stderr)
+            addresses = (re.search(r"(http://127\.0\.0\.1:\d+)/lab\?(token=\w+)", line) for line in server.stderr)
             host, token = next(filter(None, addresses)).groups()
-            connection = http.client.HTTPConnection(host, timeout=60)
-            connection.request("GET", f"/api/contents?{token}")
-            served = {entry["name"] for entry in json.load(connection.getresponse())["content"]}
+            # Jupyter prints its address before it listens.
+            answer = urllib3.request(
+                "GET", f"{host}/api/contents?{token}", retries=urllib3.Retry(8, backoff_factor=0.2)
+            )
+            served = {entry["name"] for entry in answer.json()["content"]}
         finally:
             server.terminate()
             server.communicate()

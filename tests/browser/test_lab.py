@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import urllib3
 from playwright.sync_api import expect
 
 from kernellib.viz._growing_tensors import KV_CACHE
@@ -52,10 +53,10 @@ def lab_url(browser, tmp_path):
             server.communicate()
 
 
-def test_a_notebook_runs_and_its_explorers_work_in_the_dark_theme(lab_url, watch, browser):
-    stranger = browser.new_context()
-    assert stranger.request.get(lab_url.partition("/lab")[0] + "/api/contents").status == 403
-    stranger.close()
+def test_a_notebook_runs_and_its_explorers_work_in_the_dark_theme(lab_url, watch):
+    # Jupyter prints its address before it listens.
+    patience = urllib3.Retry(8, backoff_factor=0.2)
+    assert urllib3.request("GET", lab_url.partition("/lab")[0] + "/api/contents", retries=patience).status == 403
 
     page = watch.open(lab_url, {"width": 1400, "height": 3000})
     page.locator(".jp-DirListing-item", has_text="explorers.ipynb").dblclick()
