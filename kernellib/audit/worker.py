@@ -28,8 +28,16 @@ _START = (
     "from kernellib.audit.serving import serve; serve()"
 )
 _INSIDE = "KERNELLIB_AUDIT_WORKER"
-# These would stop Triton from compiling, from naming lines, or from keeping to its private cache.
-_UNSET = ("TRITON_INTERPRET", "TRITON_DISABLE_LINE_INFO", "TRITON_CACHE_MANAGER", "TRITON_OVERRIDE_ARCH", "USE_IR_LOC")
+# These would stop Triton from compiling, from naming lines, or from keeping to its private cache. A dump would
+# disassemble machine code, and none is made.
+_UNSET = (
+    "TRITON_INTERPRET",
+    "TRITON_DISABLE_LINE_INFO",
+    "TRITON_CACHE_MANAGER",
+    "TRITON_OVERRIDE_ARCH",
+    "USE_IR_LOC",
+    "TRITON_KERNEL_DUMP",
+)
 _LAST_WORDS = 2000
 
 Output = Callable[[str], object]

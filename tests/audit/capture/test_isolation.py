@@ -15,6 +15,7 @@ def case(n):
 def test_an_audit_leaves_the_caller_and_its_cache_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("TRITON_KERNEL_DUMP", "1")
     before = (torch.cuda.is_available, torch.compile, triton.runtime.Autotuner.run, triton.runtime.driver._active)
     audit.check(case, n=1000).assert_clean()
     assert before == (
