@@ -22,6 +22,15 @@ def many_draws_from_odd_rows():
     sampling.top_p_sampling_from_probs(empty(2, 50_257), 0.9, empty(5_000_000, dtype=torch.int32))
 
 
+def proposed():
+    whole = {name: empty(ROWS, dtype=torch.int64) for name in ("indices", "seed")}
+    sampling.sample(empty(ROWS, 151_936), temperature=empty(ROWS), top_p=empty(ROWS), **whole)
+
+
+def proposed_in_slices():
+    sampling.top_p_sampling_from_probs(empty(16, 151_936), 0.9)
+
+
 def rewritten():
     sampling.top_k_renorm_probs(empty(ROWS, 248_320), empty(ROWS, dtype=torch.int32))
 
@@ -31,7 +40,8 @@ def softmax():
 
 
 @pytest.mark.parametrize(
-    ("case", "launches"), [(fused, 2), (many_draws_from_odd_rows, 2), (rewritten, 3), (softmax, 3)]
+    ("case", "launches"),
+    [(fused, 2), (many_draws_from_odd_rows, 2), (proposed, 3), (proposed_in_slices, 3), (rewritten, 3), (softmax, 3)],
 )
 def test_clean(run_case, case, launches):
     assert len(run_case(case).launches) == launches

@@ -5,8 +5,8 @@ A row is laid out in places: each group, and the number of groups, is padded to 
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from kernellib.ops._launch.early import wait_for_previous
 from kernellib.ops.moe._selection import (
     EXCLUDED,
     FAR,
@@ -92,9 +92,7 @@ def moe_topk_kernel(
     # Counting in whole vectors shows Triton that each is aligned.
     vector, exists = _expert_at(load % LANES * LOADS + load // (ROWS * LANES), EXPERTS // VECTOR, GROUPS)
     expert = vector.to(tl.int64) * VECTOR + tl.arange(0, VECTOR)[None, :]
-    if EARLY_LAUNCH:
-        gdc_wait()
-        gdc_launch_dependents()
+    wait_for_previous(EARLY_LAUNCH)
     live = _is_live(row, n_tokens, padding_ptr, padding_stride)
     logits = tl.load(logits_ptr + row * vectors_per_row * VECTOR + expert * expert_stride, live & exists, float("-inf"))
     logits = _by_lane(logits, ROWS, LANES).to(tl.float32)

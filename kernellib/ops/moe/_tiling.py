@@ -2,10 +2,10 @@
 
 import math
 
-import torch
 import triton
 
 from kernellib.ops._checks import check_grid
+from kernellib.ops._launch.early import launch_early
 from kernellib.ops._launch.operation import VECTOR_BYTES, Plan
 from kernellib.ops._launch.triton_launch import bind
 from kernellib.ops.moe._arguments import Options, Tensors
@@ -37,7 +37,6 @@ def plan(call: Tensors, options: Options, early_launch: bool = True) -> Plan:
         vector = math.gcd(VECTOR_BYTES // logits.itemsize, places // lanes, experts // groups, logits.stride(0))
     programs = triton.cdiv(tokens, rows)
     check_grid("gating_output", programs)
-    early_launch = early_launch and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
     return bind(
         moe_topk_kernel,
         device,
@@ -58,8 +57,7 @@ def plan(call: Tensors, options: Options, early_launch: bool = True) -> Plan:
         LANES=lanes,
         PER_LANE=places // lanes,
         VECTOR=vector,
-        EARLY_LAUNCH=early_launch,
-        launch_pdl=early_launch,
+        **launch_early(device, early_launch),
         num_warps=warps,
         num_stages=1,
     )

@@ -40,6 +40,7 @@ class DrawTensors(NamedTuple):
 class DrawOptions(NamedTuple):
     is_logits: bool
     top_k_first: bool
+    top_p_alone: bool = False  # No row has a top-k, and some may have a top-p.
 
 
 class RewriteTensors(NamedTuple):

@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from kernellib.ops._launch.early import wait_for_previous
 from kernellib.ops.sampling._cut import budget_of, exact_cut, min_p_cut, rough_top_k_cut
+from kernellib.ops.sampling._propose_kernel import first_kept, load_proposals
+from kernellib.ops.sampling._random import pick, uniforms, word_of
 from kernellib.ops.sampling._rows import (
     INFINITY,
     Row,
@@ -11,6 +14,7 @@ from kernellib.ops.sampling._rows import (
     load_tokens,
     nothing,
     parameter,
+    row_of,
     scale_of,
     sweep,
     top_k_of,
@@ -19,24 +23,6 @@ from kernellib.ops.sampling._rows import (
 
 # Stands for infinity. Against infinity itself, LLVM tests the float's bits with a wrap, which the auditor must doubt.
 MAX_TOTAL = tl.constexpr(3e38)
-
-
-@triton.jit
-def uniforms(stream: tl.tuple, attempt: tl.tensor) -> tl.tuple:
-    """Two numbers in (0, 1]. The offset, the output and the attempt each have their own part of Philox's counter."""
-    seed, offset, output = stream
-    counter = offset.to(tl.uint32), (offset >> 32).to(tl.uint32), output.to(tl.uint32), attempt.to(tl.uint32)
-    first, second, _, _ = tl.philox(seed, counter[0], counter[1], counter[2], counter[3])
-    return (first.to(tl.float32) + 0.5) * 2.0**-32, (second.to(tl.float32) + 0.5) * 2.0**-32
-
-
-@triton.jit
-def pick(weights: tl.tensor, uniform: tl.tensor) -> tl.tensor:
-    """An index in proportion to its weight. However the sums round, it is never one without weight."""
-    size: tl.constexpr = weights.shape[0]
-    ends = tl.where(weights > 0, tl.cumsum(weights), -1.0)
-    places = tl.where(ends >= uniform * tl.max(ends), tl.arange(0, size).to(tl.float32), size)
-    return tl.min(places).to(tl.int32) & (size - 1)
 
 
 @triton.jit
@@ -61,14 +47,14 @@ def draw(
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
     """A token above `pivot` that has fewer than `k` tokens, and less mass than `budget`, above it."""
-    token, attempt, is_kept = -1, tl.zeros([], tl.int32), False
-    if (pivot == nothing(SHAPE)) | is_greedy:
-        # With no pivot, the summary has the masses: pick a block, then a token in it. Greedy takes the first of both.
-        first, second = uniforms(stream, attempt)
-        start = pick(masses, tl.where(is_greedy, 0.0, first)) * SHAPE.block
-        tokens = start + tl.arange(0, SHAPE.block)
-        column, pivot = pick_token(row, tokens, tokens >= 0, pivot, tl.where(is_greedy, 0.0, second), SHAPE)
-        token, is_kept = start + column, is_greedy | ((k == row.vocabulary) & (budget == INFINITY))
+    # The summary has the masses for a first draw: pick a block, then a token in it. Greedy takes the first of both.
+    attempt = tl.zeros([], tl.int32)
+    first, second = uniforms(stream, attempt)
+    start = pick(tl.where(row.maxima > pivot, masses, 0.0), tl.where(is_greedy, 0.0, first)) * SHAPE.block
+    in_block = start + tl.arange(0, SHAPE.block)
+    column, value = pick_token(row, in_block, in_block >= 0, nothing(SHAPE), tl.where(is_greedy, 0.0, second), SHAPE)
+    token, pivot = tl.where(is_greedy | (value > pivot), start + column, -1), tl.maximum(pivot, value)
+    is_kept = is_greedy | ((token >= 0) & (k == row.vocabulary) & (budget == INFINITY))
     while not is_kept:
         # One sweep both tests the token, whose value is the pivot, and prepares the next draw.
         columns, count, _, _ = sweep(row, pivot, SHAPE)
@@ -84,7 +70,9 @@ def draw(
     return token
 
 
-@triton.jit(do_not_specialize=["temperature", "top_k", "top_p", "min_p", "seed", "offset", "n_rows", "n_outputs"])
+@triton.jit(
+    do_not_specialize=["temperature", "top_k", "top_p", "min_p", "seed", "offset", "n_rows", "n_outputs", "n_slices"]
+)
 def draw_kernel(
     values_ptr: tl.tensor,
     indices_ptr: tl.tensor,
@@ -97,25 +85,28 @@ def draw_kernel(
     seed: tl.int64,
     offset: tl.int64,
     summary_ptr: tl.tensor,
+    proposals_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     valid_ptr: tl.tensor,
     strides: tl.tuple,
     n_rows: tl.int64,
     n_outputs: tl.tensor,
+    n_slices: tl.tensor,
     vocabulary: tl.tensor,
     STRIDES: tl.constexpr,
     TOP_K_FIRST: tl.constexpr,
     SHAPE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     program, n_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, SHAPE.block)
+    wait_for_previous(EARLY_LAUNCH)
     for step in range((n_outputs - 1 - tl.program_id(0)) // tl.num_programs(0) + 1):
         output = program + step * tl.num_programs(0).to(tl.int64)
-        index = output
-        if indices_ptr is not None:
-            index = tl.load(indices_ptr + output * STRIDES.indices).to(tl.int64)
-        token = -1
+        index, token = row_of(indices_ptr, output, STRIDES.indices), -1
         if (index >= 0) & (index < n_rows):
+            if proposals_ptr is not None:
+                proposals = load_proposals(proposals_ptr, output, n_slices)
             row_temperature = tl.cast(parameter(temperature, index, STRIDES.temperature), tl.float32)
             scale = scale_of(row_temperature)
             maxima, top, masses = load_summary(summary_ptr + index * (2 * n_blocks), vocabulary, scale, SHAPE)
@@ -133,8 +124,8 @@ def draw_kernel(
             p = tl.cast(parameter(top_p, index, STRIDES.top_p), tl.float32)
             share = tl.cast(parameter(min_p, index, STRIDES.min_p), tl.float32)
             stream = (
-                _word(seed_ptr, seed, output, STRIDES.seed),
-                _word(offset_ptr, offset, output, STRIDES.offset),
+                word_of(seed_ptr, seed, output, STRIDES.seed),
+                word_of(offset_ptr, offset, output, STRIDES.offset),
                 output,
             )
             total = tl.sum(masses)
@@ -147,14 +138,10 @@ def draw_kernel(
                     pivot, total = exact_cut(row, pivot, k, INFINITY, SHAPE)
                 budget = budget_of(p, total if TOP_K_FIRST or SHAPE.is_logits else 1.0)
                 pivot = tl.maximum(pivot, min_p_cut(row, share, SHAPE))
-                token = draw(row, masses, pivot, k, budget, is_greedy, stream, SHAPE)
+                if proposals_ptr is not None:
+                    token = tl.where(is_greedy, -1, first_kept(proposals, pivot, budget))
+                if token < 0:
+                    token = draw(row, masses, pivot, k, budget, is_greedy, stream, SHAPE)
         tl.store(tokens_ptr + output, tl.maximum(token, 0))
         if valid_ptr is not None:
             tl.store(valid_ptr + output, token >= 0)
-
-
-@triton.jit
-def _word(words_ptr: tl.tensor, word: tl.tensor, output: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
-    if words_ptr is not None:
-        word = tl.load(words_ptr + output * STRIDE)
-    return word.to(tl.int64)

@@ -38,6 +38,8 @@ def draw(
 ) -> Any:
     check_is_tensor(values_name(options.is_logits), values)
     filters, numbers = _arguments.split_filters(temperature, top_k, top_p, min_p)
+    if filters[1] is None and not numbers[1] and (filters[2] is not None or numbers[2] < 1):
+        options = DrawOptions(options.is_logits, options.top_k_first, top_p_alone=True)
     if seed is None:
         seed = _fresh_seed(values, generator, offset)
     seeds, words = _arguments.split_seed(seed, offset)

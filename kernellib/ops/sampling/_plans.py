@@ -1,5 +1,6 @@
 """Cut a row into blocks, and chain the summary with the kernel that draws, or with the two that rewrite."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -7,10 +8,12 @@ import triton
 from torch import Tensor
 
 from kernellib.ops._checks import check_grid
-from kernellib.ops._launch.operation import VECTOR_BYTES, Plan
+from kernellib.ops._launch.early import launch_early
+from kernellib.ops._launch.operation import VECTOR_BYTES, Plan, do_nothing
 from kernellib.ops._launch.triton_launch import bind
 from kernellib.ops.sampling._arguments import DrawOptions, DrawTensors, RewriteOptions, RewriteTensors, values_name
 from kernellib.ops.sampling._draw_kernel import draw_kernel
+from kernellib.ops.sampling._propose_kernel import HEADER_ROWS, MAX_SLICES, PROPOSALS, propose_kernel
 from kernellib.ops.sampling._rewrite_kernels import CUT_SIZE, cut_kernel, rewrite_kernel
 from kernellib.ops.sampling._rows import Shape
 from kernellib.ops.sampling._summary_kernel import summarise_kernel
@@ -23,6 +26,10 @@ CHUNK_TOKENS = 4096
 SWEEP_TOKENS, SWEEP_WARPS = 16_384, 8
 # With this cap two programs share an SM, and 256 rows run at once on Hopper's 132.
 SWEEP_REGISTERS = 128
+SLICE_TOKENS, SLICE_WARPS = 8192, 4
+# Enough to fill Hopper's 132 SMs. Each further program would only repeat the proposals' draw.
+PROPOSING_PROGRAMS = 528
+EARLY = True
 
 
 class Strides(NamedTuple):
@@ -37,41 +44,67 @@ class Strides(NamedTuple):
     offset: int | None = None
 
 
-def shape_of(values: Tensor, is_logits: bool) -> Shape:
+def shape_of(values: Tensor, is_logits: bool, tile_tokens: int = SWEEP_TOKENS, warps: int = SWEEP_WARPS) -> Shape:
     padded = max(MIN_BLOCK, triton.next_power_of_2(values.shape[1]))
     block = max(MIN_BLOCK, padded // MAX_BLOCKS)
-    tile = min(padded, SWEEP_TOKENS) // block
-    across = max(1, min(tile, _warps(padded) * 32 * VECTOR_BYTES // (block * values.itemsize)))
-    return Shape(is_logits, block, padded // block, across, tile // across)
+    tile, warps = min(padded, tile_tokens) // block, max(1, min(padded, tile_tokens) * warps // tile_tokens)
+    across = max(1, min(tile, warps * 32 * VECTOR_BYTES // (block * values.itemsize)))
+    return Shape(is_logits, block, padded // block, across, tile // across, warps)
 
 
 def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
-    shape = shape_of(call.values, options.is_logits)
+    shape = shape_of(call.values, options.is_logits, SWEEP_TOKENS, SWEEP_WARPS)
     (rows, vocabulary), outputs = call.values.shape, len(call.tokens)
     n_blocks = triton.cdiv(vocabulary, shape.block)
     # Each program needs a list of blocks. With many draws from few rows, this keeps the lists to half of the input.
     programs = max(1, min(outputs, call.values.numel() * call.values.itemsize // (4 * n_blocks)))
     words = [0 if each is None or len(each) == 1 else each.stride(0) for each in (call.seed, call.offset)]
+    fixed = {
+        "n_rows": rows,
+        "STRIDES": Strides(*map(_stride, call[1:6]), *words),
+        **launch_early(call.values.device, EARLY),
+    }
     summarise = _plan_summary(call, shape, spreads_nan=False)
+    slices, propose = _plan_proposals(call, options, fixed)
     draw = bind(
         draw_kernel,
         call.values.device,
         (programs,),
-        n_rows=rows,
         n_outputs=outputs,
-        STRIDES=Strides(*map(_stride, call[1:6]), *words),
+        n_slices=slices,
         TOP_K_FIRST=options.top_k_first,
+        **fixed,
         **_sweep_arguments(call.values, shape),
     )
 
     def run(*arguments: Any) -> None:
         values, *_, indices, seeds, offsets, tokens, valid = arguments[:10]
-        filters = _tensors_or_numbers(arguments[1:5], arguments[10:14])
+        filters, stream = _tensors_or_numbers(arguments[1:5], arguments[10:14]), (seeds, offsets, *arguments[14:])
         summary = summarise(values, filters[0])
+        proposals = propose(values, indices, filters[0], *stream, summary)
         lists = values.new_empty((programs, n_blocks), dtype=torch.int16)
-        draw(values, indices, *filters, seeds, offsets, *arguments[14:], summary, lists, tokens, valid)
+        draw(values, indices, *filters, *stream, summary, proposals, lists, tokens, valid)
 
     return run
+
+
+def _plan_proposals(call: DrawTensors, options: DrawOptions, fixed: dict[str, Any]) -> tuple[int, Plan]:
+    """The slices of a row, and what returns the proposals. There are none if they would pass a quarter of the input."""
+    shape, outputs = shape_of(call.values, options.is_logits, SLICE_TOKENS, SLICE_WARPS), len(call.tokens)
+    tiles = triton.cdiv(call.values.shape[1], shape.depth * shape.across * shape.block)
+    slices = max(1, min(tiles, MAX_SLICES.value, PROPOSING_PROGRAMS // outputs))
+    size = (outputs, HEADER_ROWS.value + slices, PROPOSALS.value)
+    if not options.top_p_alone or math.prod(size) * torch.float32.itemsize > call.values.nbytes // 4:
+        return 0, do_nothing
+    arguments = fixed | _sweep_arguments(call.values, shape)
+    launch = bind(propose_kernel, call.values.device, (outputs * slices,), n_slices=slices, **arguments)
+
+    def propose(values: Tensor, *others: Any) -> Tensor:
+        proposals = values.new_empty(size, dtype=torch.float32)
+        launch(values, *others, proposals)
+        return proposals
+
+    return slices, propose
 
 
 def plan_rewrite(call: RewriteTensors, options: RewriteOptions) -> Plan:
@@ -99,7 +132,9 @@ def _plan_summary(call: DrawTensors | RewriteTensors, shape: Shape, spreads_nan:
     rows, vocabulary = call.values.shape
     size = (rows, 2, triton.cdiv(vocabulary, shape.block))
     line = CACHE_LINE_BYTES // call.values.itemsize
-    launch = _bind_to_chunks(summarise_kernel, call, shape, SPREADS_NAN=spreads_nan, LINE=line)
+    # It lets the next kernel start early, but does not itself overlap the caller's.
+    early = launch_early(call.values.device, EARLY) | {"launch_pdl": False}
+    launch = _bind_to_chunks(summarise_kernel, call, shape, SPREADS_NAN=spreads_nan, LINE=line, **early)
 
     def summarise(values: Tensor, temperature: Tensor | float) -> Tensor:
         summary = values.new_empty(size, dtype=torch.float32)
@@ -130,13 +165,8 @@ def _bind_to_chunks(kernel: Any, call: DrawTensors | RewriteTensors, shape: Shap
 
 
 def _sweep_arguments(values: Tensor, shape: Shape) -> dict[str, Any]:
-    warps = _warps(shape.block * shape.blocks)
     sizes = {"strides": values.stride(), "vocabulary": values.shape[1], "SHAPE": shape}
-    return sizes | {"num_warps": warps, "num_stages": 1, "maxnreg": SWEEP_REGISTERS}
-
-
-def _warps(padded_vocabulary: int) -> int:
-    return max(1, min(padded_vocabulary, SWEEP_TOKENS) * SWEEP_WARPS // SWEEP_TOKENS)
+    return sizes | {"num_warps": shape.warps, "num_stages": 1, "maxnreg": SWEEP_REGISTERS}
 
 
 def _stride(tensor: Tensor | None) -> int | None:

@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     blocks: int
     across: int
     depth: int
+    warps: int
 
 
 class Row(NamedTuple):
@@ -42,6 +43,13 @@ def parameter(value: tl.tensor, row: tl.tensor, STRIDE: tl.constexpr) -> tl.tens
     if STRIDE is not None:
         value = tl.load(value + row * STRIDE)
     return value
+
+
+@triton.jit
+def row_of(indices_ptr: tl.tensor, output: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
+    if indices_ptr is not None:
+        output = tl.load(indices_ptr + output * STRIDE).to(tl.int64)
+    return output
 
 
 @triton.jit

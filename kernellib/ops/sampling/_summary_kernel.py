@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from kernellib.ops._launch.early import wait_for_previous
 from kernellib.ops.sampling._rows import nothing, parameter, scale_of, weigh
 
 
@@ -18,6 +19,7 @@ def summarise_kernel(
     SHAPE: tl.constexpr,
     CHUNK: tl.constexpr,
     LINE: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     n_blocks = tl.cdiv(vocabulary, SHAPE.block)
     n_chunks = tl.cdiv(n_blocks, CHUNK)
@@ -28,6 +30,7 @@ def summarise_kernel(
     lines = tl.arange(0, SHAPE.block // LINE * CHUNK)[:, None]
     tokens = (first + lines % CHUNK) * SHAPE.block + lines // CHUNK * LINE + tl.arange(0, LINE)[None, :]
     values_ptr += row * strides[0]
+    wait_for_previous(EARLY_LAUNCH)
     values = tl.load(values_ptr + tokens.to(tl.int64) * strides[1], tokens < vocabulary, other=float("-inf"))
     values = tl.reshape(values.to(tl.float32), [SHAPE.block // LINE, CHUNK, LINE])
 
