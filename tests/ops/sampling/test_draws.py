@@ -34,9 +34,12 @@ SAMPLERS = {
 }
 
 
-def assert_frequencies(name, logits, draws):
+def assert_frequencies(name, logits, draws, batch=None):
     sampler, filters = SAMPLERS[name]
-    tokens = sampler(logits, indices=logits.new_zeros(draws, dtype=torch.int32), seed=7)
+    if batch:
+        tokens = torch.cat([sampler(logits.expand(batch, -1), seed=seed) for seed in range(draws // batch)])
+    else:
+        tokens = sampler(logits, indices=logits.new_zeros(draws, dtype=torch.int32), seed=7)
     seen = torch.bincount(tokens, minlength=logits.shape[1]).cpu().numpy()
     expected = draws * kept_probs(logits[0].softmax(-1), **filters)
     # Only a token within 1e-5 of mass from top-p's cut may come although float64 drops it.
@@ -60,6 +63,18 @@ def staircase():
 def test_frequencies_in_the_interpreter(name):
     with kernellib.backend("triton"):
         assert_frequencies(name, staircase(), 48)
+
+
+def test_frequencies_of_proposals_in_the_interpreter():
+    with kernellib.backend("triton"):
+        assert_frequencies("top-p", staircase(), 48, batch=48)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["peaked", "flat"])
+def test_frequencies_of_proposals(shape):
+    """Millions of draws from one row take no proposals. With 128 rows, four programs share each."""
+    assert_frequencies("top-p", make_logits(shape, 32_000).cuda(), 128 * 8000, batch=128)
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
