@@ -10,7 +10,7 @@ from torch import Tensor
 
 import kernellib
 from kernellib.ops import sampling
-from kernellib.ops.sampling import _cut, _draw_kernel, _plans, _reference, _rows
+from kernellib.ops.sampling import _cut, _draw_kernel, _plans, _reference, _rewrite_kernels, _rows
 
 
 class Sweep(NamedTuple):
@@ -45,7 +45,10 @@ def block_maxima(probs: Tensor) -> Tensor:
 
 
 def watch(call: Callable[[], Tensor]) -> tuple[Tensor, list[Sweep]]:
-    """The result of a call on one row of CPU probabilities, and the sweeps that its kernel made."""
+    """The result of a call on one row of CPU probabilities, and the sweeps that its kernel made.
+
+    The shortlist and the proposals are made to fail, since the sweeps are what a kernel falls back on.
+    """
     sweeps = []
 
     def sweep(row: Any, pivot: Any, shape: Any) -> Any:
@@ -56,5 +59,10 @@ def watch(call: Callable[[], Tensor]) -> tuple[Tensor, list[Sweep]]:
         sweeps.append(Sweep(least.item(), read, int(tokens.item()), float(masses.sum())))
         return columns, count, *nearest
 
-    with kernellib.backend("triton"), patch.object(_cut, "sweep", sweep), patch.object(_draw_kernel, "sweep", sweep):
+    with (
+        kernellib.backend("triton"),
+        patch.object(_cut, "sweep", sweep),
+        patch.multiple(_draw_kernel, sweep=sweep, first_kept=lambda *_: -1),
+        patch.object(_rewrite_kernels, "gather", lambda *_: (None, None, False)),
+    ):
         return call(), sweeps

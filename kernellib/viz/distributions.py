@@ -54,7 +54,7 @@ def draw_search(
 ) -> Figure:
     """Each block's largest probability, and for each sweep its pivot, the blocks it read and the tokens above it."""
     tops = np.asarray(maxima)
-    title = f"Top-k {k} is found in {len(pivots)} sweeps, which read at most {max(blocks)} of the {len(tops)} blocks"
+    title = f"The cut of top-k {k} is found without reading {len(tops) - max(blocks)} of the {len(tops)} blocks again"
     figure = new_figure(title, 3.7)
     row, steps = figure.subplots(1, 2, sharey=True, width_ratios=[3, 2])
     numbers, is_live = np.arange(len(tops)), tops > pivots[0]

@@ -68,14 +68,17 @@ class Operation(Generic[Tensors, Options]):
 
     def find_plan(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Plan:
         """Check the call, which for a layout that has been seen is a comparison with that one."""
+        present, places = [], []
         try:
-            alignments = [None if tensor is None else tensor.data_ptr() % VECTOR_BYTES for tensor in tensors]
-            key = (chosen_backend.get(), options, tensors[0].shape, *alignments)
+            for position, tensor in enumerate(tensors):
+                if tensor is not None:
+                    present.append(tensor)
+                    places.append(position * VECTOR_BYTES + tensor.data_ptr() % VECTOR_BYTES)
+            key = (chosen_backend.get(), options, tensors[0].shape, *places)
         except AttributeError:
             # Something is not a tensor, and the family's checks know its name.
             self._make_plan(self._tensors(*tensors), self._options(*options))
             raise
-        present = [tensor for tensor in tensors if tensor is not None]
         for layouts, plan in self._plans.get(key, ()):  # noqa: B007 (the plan is used below)
             if layouts.check(*present):
                 break

@@ -14,6 +14,7 @@ QUERIES = 16
 # A tile of K, and one of V: 64 tokens at D = 128.
 TILE_BYTES = 16 * 1024
 WARPS = 4
+EARLY = True
 # Triton shares the stages between the page numbers and the tiles that depend on them, so 5 keep two tiles in flight.
 STAGES = 5
 # What a program takes, so that three fit a Hopper SM. Under this cap the main loop spills nothing.
@@ -44,11 +45,13 @@ def _programs_per_worker(heads: int, kv_heads: int) -> int:
 
 
 def _plan_kernels(call: Tensors, options: Options) -> Plan:
+    from kernellib.ops._launch.early import launch_early
     from kernellib.ops.paged_decode._kernel import merge_segments_kernel, paged_decode_kernel
 
     device, workers = call.q.device, len(call.shares)
     key_strides, value_strides = (token_major(cache, options.layout).stride() for cache in (call.keys, call.values))
     results = {"output_strides": call.out.stride(), "lse_strides": (0, 0) if call.lse is None else call.lse.stride()}
+    early = launch_early(device, EARLY)
     attend = bind(
         paged_decode_kernel,
         device,
@@ -70,6 +73,8 @@ def _plan_kernels(call: Tensors, options: Options) -> Plan:
         PAGE_SIZE=options.page_size,
         QUERIES=QUERIES,
         TILE=tile_tokens(options.head_size),
+        # It lets the merge start early, but does not itself overlap the caller's kernel.
+        EARLY_LAUNCH=early["EARLY_LAUNCH"],
         num_warps=WARPS,
         num_stages=STAGES,
         maxnreg=REGISTERS,
@@ -82,6 +87,7 @@ def _plan_kernels(call: Tensors, options: Options) -> Plan:
         HEADS=options.heads,
         D=options.head_size,
         BLOCK=SLOTS_AT_ONCE,
+        **early,
         num_warps=4,
     )
 

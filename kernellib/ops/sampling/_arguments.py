@@ -108,7 +108,7 @@ def _whole(name: str, value: Any) -> int:
 
 
 def split_seed(seed: Any, offset: Any) -> tuple[tuple[Any, Any], tuple[int, int]]:
-    is_tensor = isinstance(seed, Tensor)
+    is_tensor = type(seed) is not int and isinstance(seed, Tensor)  # `isinstance` is slow to say no.
     if offset is not None and is_tensor != isinstance(offset, Tensor):
         kinds = f"seed is a {type(seed).__name__} and offset a {type(offset).__name__}"
         raise ValueError(f"{kinds}; expected two ints or two tensors")

@@ -20,6 +20,7 @@ from kernellib.ops.sampling._rows import (
     top_k_of,
     weigh,
 )
+from kernellib.ops.sampling._shortlist import cut_among, draw_among, gather
 
 # Stands for infinity. Against infinity itself, LLVM tests the float's bits with a wrap, which the auditor must doubt.
 MAX_TOTAL = tl.constexpr(3e38)
@@ -96,12 +97,14 @@ def draw_kernel(
     vocabulary: tl.tensor,
     STRIDES: tl.constexpr,
     TOP_K_FIRST: tl.constexpr,
+    PROGRAM_EACH: tl.constexpr,
     SHAPE: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     program, n_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, SHAPE.block)
     wait_for_previous(EARLY_LAUNCH)
-    for step in range((n_outputs - 1 - tl.program_id(0)) // tl.num_programs(0) + 1):
+    # A real loop keeps some 70 more registers alive, which spill.
+    for step in range(1 if PROGRAM_EACH else (n_outputs - 1 - tl.program_id(0)) // tl.num_programs(0) + 1):
         output = program + step * tl.num_programs(0).to(tl.int64)
         index, token = row_of(indices_ptr, output, STRIDES.indices), -1
         if (index >= 0) & (index < n_rows):
@@ -114,7 +117,7 @@ def draw_kernel(
                 values_ptr + index * strides[0],
                 strides[1],
                 vocabulary,
-                lists_ptr + program * n_blocks,
+                lists_ptr + program * (n_blocks + SHAPE.shortlist),
                 maxima,
                 top,
                 scale,
@@ -130,17 +133,24 @@ def draw_kernel(
             )
             total = tl.sum(masses)
             if (total > 0) & (total < MAX_TOTAL):
-                pivot = nothing(SHAPE)
+                pivot, min_p_pivot, is_drawn = nothing(SHAPE), min_p_cut(row, share, SHAPE), False
                 if k < vocabulary:
                     pivot = rough_top_k_cut(row, k, SHAPE)
                 # Only here is the exact cut needed: top-p is a share of the mass that top-k keeps.
                 if TOP_K_FIRST and (k < vocabulary) & (p < 1):
-                    pivot, total = exact_cut(row, pivot, k, INFINITY, SHAPE)
+                    if 2 * k <= SHAPE.shortlist:
+                        tokens, values, is_drawn = gather(row, pivot, SHAPE)
+                        uniform, _ = uniforms(stream, tl.zeros([], tl.int32))
+                        cut, _ = cut_among(row, values, k, p, SHAPE)
+                        token = draw_among(row, tokens, values, tl.maximum(cut, min_p_pivot), uniform, SHAPE)
+                    if not is_drawn:
+                        pivot, total = exact_cut(row, pivot, k, INFINITY, SHAPE)
                 budget = budget_of(p, total if TOP_K_FIRST or SHAPE.is_logits else 1.0)
-                pivot = tl.maximum(pivot, min_p_cut(row, share, SHAPE))
+                pivot = tl.maximum(pivot, min_p_pivot)
                 if proposals_ptr is not None:
                     token = tl.where(is_greedy, -1, first_kept(proposals, pivot, budget))
-                if token < 0:
+                    is_drawn = token >= 0
+                if not is_drawn:
                     token = draw(row, masses, pivot, k, budget, is_greedy, stream, SHAPE)
         tl.store(tokens_ptr + output, tl.maximum(token, 0))
         if valid_ptr is not None:

@@ -29,7 +29,8 @@ SWEEP_REGISTERS = 128
 SLICE_TOKENS, SLICE_WARPS = 8192, 4
 # Enough to fill Hopper's 132 SMs. Each further program would only repeat the proposals' draw.
 PROPOSING_PROGRAMS = 528
-EARLY = True
+# A top-k of 50 leaves 60 to 130 tokens above the rough pivot, on a real model's logits.
+SHORTLIST = 256
 
 
 class Strides(NamedTuple):
@@ -49,20 +50,20 @@ def shape_of(values: Tensor, is_logits: bool, tile_tokens: int = SWEEP_TOKENS, w
     block = max(MIN_BLOCK, padded // MAX_BLOCKS)
     tile, warps = min(padded, tile_tokens) // block, max(1, min(padded, tile_tokens) * warps // tile_tokens)
     across = max(1, min(tile, warps * 32 * VECTOR_BYTES // (block * values.itemsize)))
-    return Shape(is_logits, block, padded // block, across, tile // across, warps)
+    return Shape(is_logits, block, padded // block, across, tile // across, warps, min(SHORTLIST, padded // 16))
 
 
 def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
     shape = shape_of(call.values, options.is_logits, SWEEP_TOKENS, SWEEP_WARPS)
     (rows, vocabulary), outputs = call.values.shape, len(call.tokens)
-    n_blocks = triton.cdiv(vocabulary, shape.block)
-    # Each program needs a list of blocks. With many draws from few rows, this keeps the lists to half of the input.
-    programs = max(1, min(outputs, call.values.numel() * call.values.itemsize // (4 * n_blocks)))
+    list_size = triton.cdiv(vocabulary, shape.block) + shape.shortlist
+    # Each program needs a list. With many draws from few rows, this keeps the lists to half of the input.
+    programs = max(1, min(outputs, call.values.nbytes // (2 * list_size * torch.int32.itemsize)))
     words = [0 if each is None or len(each) == 1 else each.stride(0) for each in (call.seed, call.offset)]
     fixed = {
         "n_rows": rows,
         "STRIDES": Strides(*map(_stride, call[1:6]), *words),
-        **launch_early(call.values.device, EARLY),
+        **launch_early(call.values.device),
     }
     summarise = _plan_summary(call, shape, spreads_nan=False)
     slices, propose = _plan_proposals(call, options, fixed)
@@ -73,6 +74,7 @@ def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
         n_outputs=outputs,
         n_slices=slices,
         TOP_K_FIRST=options.top_k_first,
+        PROGRAM_EACH=programs == outputs,
         **fixed,
         **_sweep_arguments(call.values, shape),
     )
@@ -82,7 +84,7 @@ def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
         filters, stream = _tensors_or_numbers(arguments[1:5], arguments[10:14]), (seeds, offsets, *arguments[14:])
         summary = summarise(values, filters[0])
         proposals = propose(values, indices, filters[0], *stream, summary)
-        lists = values.new_empty((programs, n_blocks), dtype=torch.int16)
+        lists = values.new_empty((programs, list_size), dtype=torch.int32)
         draw(values, indices, *filters, *stream, summary, proposals, lists, tokens, valid)
 
     return run
@@ -110,7 +112,7 @@ def _plan_proposals(call: DrawTensors, options: DrawOptions, fixed: dict[str, An
 def plan_rewrite(call: RewriteTensors, options: RewriteOptions) -> Plan:
     shape = shape_of(call.values, options.is_logits)
     rows, vocabulary = call.values.shape
-    n_blocks = triton.cdiv(vocabulary, shape.block)
+    list_size = triton.cdiv(vocabulary, shape.block) + shape.shortlist
     summarise = _plan_summary(call, shape, spreads_nan=options.result == "softmax")
     strides = Strides(*map(_stride, call[1:5]))
     find_cuts = bind(cut_kernel, call.values.device, (rows,), STRIDES=strides, **_sweep_arguments(call.values, shape))
@@ -120,7 +122,7 @@ def plan_rewrite(call: RewriteTensors, options: RewriteOptions) -> Plan:
         values, output = arguments[0], arguments[5]
         temperature, top_k, top_p, _ = _tensors_or_numbers(arguments[1:5], arguments[6:10])
         summary = summarise(values, temperature)
-        lists = values.new_empty((rows, n_blocks), dtype=torch.int16)
+        lists = values.new_empty((rows, list_size), dtype=torch.int32)
         cuts = summary.new_empty((rows, CUT_SIZE.value))
         find_cuts(values, temperature, top_k, top_p, summary, lists, cuts)
         rewrite(values, temperature, summary, cuts, output)
@@ -133,7 +135,7 @@ def _plan_summary(call: DrawTensors | RewriteTensors, shape: Shape, spreads_nan:
     size = (rows, 2, triton.cdiv(vocabulary, shape.block))
     line = CACHE_LINE_BYTES // call.values.itemsize
     # It lets the next kernel start early, but does not itself overlap the caller's.
-    early = launch_early(call.values.device, EARLY) | {"launch_pdl": False}
+    early = launch_early(call.values.device) | {"launch_pdl": False}
     launch = _bind_to_chunks(summarise_kernel, call, shape, SPREADS_NAN=spreads_nan, LINE=line, **early)
 
     def summarise(values: Tensor, temperature: Tensor | float) -> Tensor:

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from kernellib.ops.sampling._cut import budget_of, exact_cut, rough_top_k_cut
 from kernellib.ops.sampling._rows import INFINITY, Row, load_summary, nothing, parameter, scale_of, top_k_of, weigh
+from kernellib.ops.sampling._shortlist import cut_among, gather
 
 # For each row: the pivot, the largest value, and the mass that is kept.
 CUT_SIZE = tl.constexpr(3)
@@ -28,17 +29,24 @@ def cut_kernel(
     index, n_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, SHAPE.block)
     scale = scale_of(parameter(temperature, index, STRIDES.temperature))
     maxima, top, masses = load_summary(summary_ptr + index * (2 * n_blocks), vocabulary, scale, SHAPE)
-    row = Row(values_ptr + index * strides[0], strides[1], vocabulary, lists_ptr + index * n_blocks, maxima, top, scale)
+    lists_ptr += index * (n_blocks + SHAPE.shortlist)
+    row = Row(values_ptr + index * strides[0], strides[1], vocabulary, lists_ptr, maxima, top, scale)
     k = top_k_of(top_k, index, vocabulary, STRIDES.top_k)
     budget = budget_of(tl.cast(parameter(top_p, index, STRIDES.top_p), tl.float32), 1.0)
     pivot, total = nothing(SHAPE), tl.sum(masses)
     if (top > pivot) & ((k < vocabulary) | (budget < total)):
+        is_cut = False
         if k < vocabulary:
             pivot = rough_top_k_cut(row, k, SHAPE)
+            if (2 * k <= SHAPE.shortlist) & (budget == INFINITY):
+                _, values, is_cut = gather(row, pivot, SHAPE)
+                if is_cut:
+                    pivot, total = cut_among(row, values, k, 1.0, SHAPE)
         elif total < INFINITY:
             # Tokens this small cannot add up to the mass that top-p drops.
             pivot = (total - budget) / 2 / vocabulary
-        pivot, total = exact_cut(row, pivot, k, budget, SHAPE)
+        if not is_cut:
+            pivot, total = exact_cut(row, pivot, k, budget, SHAPE)
     cuts_ptr += index * CUT_SIZE
     tl.store(cuts_ptr, pivot)
     tl.store(cuts_ptr + 1, top)

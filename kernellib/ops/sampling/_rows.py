@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+CONTIG = tl.constexpr(1)
 INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Between these, a logit's distance from the top, over the temperature, is never NaN.
@@ -23,10 +24,11 @@ class Shape(NamedTuple):
     across: int
     depth: int
     warps: int
+    shortlist: int
 
 
 class Row(NamedTuple):
-    """`maxima` holds each block's largest value, and `list_ptr` has room for the number of each block."""
+    """`maxima` holds each block's largest value, and `list_ptr` has room for each block's number and a shortlist."""
 
     ptr: tl.tensor
     stride: tl.tensor
@@ -35,6 +37,13 @@ class Row(NamedTuple):
     maxima: tl.tensor
     top: tl.tensor
     scale: tl.tensor
+
+
+class Listing(NamedTuple):
+    """A sweep reads the first `end` blocks of the row's list, or if they are not listed, of the row itself."""
+
+    is_listed: tl.tensor
+    end: tl.tensor
 
 
 @triton.jit
@@ -89,7 +98,8 @@ def load_tokens(row: Row, tokens: tl.tensor, wanted: tl.tensor, SHAPE: tl.conste
 @triton.jit
 def load_summary(summary_ptr: tl.tensor, vocabulary: tl.tensor, scale: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """Each block's largest value, the row's, and each block's mass."""
-    blocks, n_blocks = tl.arange(0, SHAPE.blocks), tl.cdiv(vocabulary, SHAPE.block)
+    # One block to a thread, as a scattered store has it. Any other layout sends the list's pointers through shared memory.
+    blocks, n_blocks = tl.max_contiguous(tl.arange(0, SHAPE.blocks), CONTIG), tl.cdiv(vocabulary, SHAPE.block)
     maxima = tl.load(summary_ptr + blocks, blocks < n_blocks, other=nothing(SHAPE))
     masses = tl.load(summary_ptr + n_blocks + blocks, blocks < n_blocks, other=0.0)
     top = tl.max(maxima)
@@ -99,11 +109,8 @@ def load_summary(summary_ptr: tl.tensor, vocabulary: tl.tensor, scale: tl.tensor
 
 
 @triton.jit
-def sweep(row: Row, pivot: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
-    """Read the blocks that have a token above `pivot`.
-
-    Returns the mass of those tokens in each column of a block, their count, and the nearest values above and not above.
-    """
+def list_blocks(row: Row, pivot: tl.tensor, SHAPE: tl.constexpr) -> Listing:
+    """Those that have a token above `pivot`."""
     n_blocks = tl.cdiv(row.vocabulary, SHAPE.block)
     is_live = row.maxima > pivot
     # Counts are floats, which are exact up to 2^24, so no branch or address rests on a running sum that could wrap.
@@ -115,23 +122,42 @@ def sweep(row: Row, pivot: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     tl.debug_barrier()
     tl.store(row.list_ptr + places, tl.arange(0, SHAPE.blocks), is_live & (places >= 0) & (places < n_blocks))
     tl.debug_barrier()
+    return Listing(is_listed, tl.where(is_listed, tl.minimum(n_live, n_blocks), n_blocks))
 
+
+@triton.jit
+def listed_tokens(row: Row, listing: Listing, at: tl.tensor, columns: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """The tokens in these columns of the listing's blocks, and which of them exist."""
+    is_block = (at >= 0) & (at < listing.end)
+    blocks = tl.load(row.list_ptr + at, listing.is_listed & is_block, other=at) & (SHAPE.blocks - 1)
+    return blocks * SHAPE.block + columns, is_block
+
+
+@triton.jit
+def load_tile(row: Row, listing: Listing, first: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    at = first + tl.arange(0, SHAPE.depth * SHAPE.across)[:, None]
+    tokens, is_token = listed_tokens(row, listing, at, tl.arange(0, SHAPE.block)[None, :], SHAPE)
+    # Loaded in three dimensions, Triton 3.6 would spread `depth` over the lanes, at six shuffles for each token.
+    return tl.reshape(load_tokens(row, tokens, is_token, SHAPE), [SHAPE.depth, SHAPE.across, SHAPE.block])
+
+
+@triton.jit
+def sweep(row: Row, pivot: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """Read the blocks that have a token above `pivot`.
+
+    Returns the mass of those tokens in each column of a block, their count, and the nearest values above and not above.
+    """
+    listing = list_blocks(row, pivot, SHAPE)
     mass = tl.full([SHAPE.across, SHAPE.block], 0, tl.float32)
     count = tl.full([SHAPE.across, SHAPE.block], 0, tl.float32)
     next_above = tl.full([SHAPE.across, SHAPE.block], INFINITY, tl.float32)
     next_below = tl.full([SHAPE.across, SHAPE.block], -INFINITY, tl.float32)
-    end = tl.where(is_listed, tl.minimum(n_live, n_blocks), n_blocks)
-    for first in tl.range(0, end, SHAPE.depth * SHAPE.across, num_stages=1):
-        at = first + tl.arange(0, SHAPE.depth * SHAPE.across)[:, None]
-        blocks = tl.load(row.list_ptr + at, is_listed & (at < end), other=at.to(tl.int16)).to(tl.int32)
-        tokens = blocks * SHAPE.block + tl.arange(0, SHAPE.block)[None, :]
-        values = load_tokens(row, tokens, (at < end) & (blocks >= 0), SHAPE)
-        # Loaded in three dimensions, Triton 3.6 would spread `depth` over the lanes, at six shuffles for each token.
-        values = tl.reshape(values, [SHAPE.depth, SHAPE.across, SHAPE.block])
+    for first in tl.range(0, listing.end, SHAPE.depth * SHAPE.across, num_stages=1):
+        values = load_tile(row, listing, first, SHAPE)
         is_above = values > pivot
         mass += tl.sum(tl.where(is_above, weigh(values, row.top, row.scale, SHAPE), 0.0), 0)
         count += tl.sum(is_above.to(tl.float32), 0)
         next_above = tl.minimum(next_above, tl.min(tl.where(is_above, values, INFINITY), 0))
         next_below = tl.maximum(next_below, tl.max(tl.where(values <= pivot, values, -INFINITY), 0))
-    below = tl.maximum(tl.max(next_below), tl.max(tl.where(is_live, -INFINITY, row.maxima)))
+    below = tl.maximum(tl.max(next_below), tl.max(tl.where(row.maxima > pivot, -INFINITY, row.maxima)))
     return tl.sum(mass, 0), tl.sum(count), tl.min(next_above), below

@@ -104,6 +104,31 @@ def test_draws_stay_in_the_kept_set(backend, device, shape, vocabulary):
 
 
 @every_backend
+@pytest.mark.parametrize("tied", [4, 16, 17, 40])
+@pytest.mark.parametrize("apart", [1, 6])
+def test_ties_at_top_k_count_towards_top_p_whether_or_not_they_fit_the_shortlist(backend, device, tied, apart):
+    """The shortlist holds 16 of 256 tokens. Without the ties, the likeliest token would fill top-p alone."""
+    probs = torch.zeros(1, 256, device=device)
+    probs[0, 3 : 3 + (tied - 1) * apart : apart], probs[0, 255] = 0.6 / (tied - 1), 0.4
+    indices = torch.zeros(12, dtype=torch.int32, device=device)
+    with kernellib.backend(backend):
+        tokens = sampling.top_k_top_p_sampling_from_probs(probs, 2, 0.5, indices, seed=0)
+    assert (probs[0, tokens] > 0).all()
+    assert (tokens != 255).any()
+
+
+@every_backend
+def test_the_shortlist_takes_tokens_that_share_a_column_and_those_of_a_later_tile(backend, device):
+    places = [1024 * n for n in range(99)] + [151_935]
+    logits = torch.full((1, 151_936), -5.0, device=device)
+    logits[0, places] = torch.linspace(1, 2, 100, device=device)
+    with kernellib.backend(backend):
+        for best in (places[0], places[15], places[70], places[-1]):
+            row = logits.index_fill(1, torch.tensor([best], device=device), 3.0)
+            assert sampling.sample(row, top_k=100, top_p=0.01).item() == best
+
+
+@every_backend
 @pytest.mark.parametrize(("order", "kept"), [("joint", {0, 1}), ("top_k_first", {0})])
 def test_the_orders_differ(backend, device, order, kept):
     probs, indices = torch.tensor([[0.4, 0.3, 0.2, 0.1]], device=device), torch.zeros(10, device=device).int()

@@ -1,0 +1,72 @@
+"""For a small top-k: gather the few tokens above a rough pivot, and settle top-k and then top-p among them alone.
+
+That is one sweep, where the search for the cut takes about nine.
+"""
+
+import triton
+import triton.language as tl
+
+from kernellib.ops.sampling._cut import budget_of, just_below
+from kernellib.ops.sampling._random import pick
+from kernellib.ops.sampling._rows import (
+    INFINITY,
+    Row,
+    list_blocks,
+    listed_tokens,
+    load_tile,
+    load_tokens,
+    nothing,
+    weigh,
+)
+
+EXPONENT_MASK, MANTISSA_BITS, EXPONENT_BIAS = tl.constexpr(0x7F800000), tl.constexpr(23), tl.constexpr(127)
+
+
+@triton.jit
+def gather(row: Row, pivot: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """The tokens above `pivot`, their values, and whether they all found room. Unused entries have no weight."""
+    WIDTH: tl.constexpr = SHAPE.across * SHAPE.block
+    listing = list_blocks(row, pivot, SHAPE)
+    places_ptr = row.list_ptr + tl.cdiv(row.vocabulary, SHAPE.block)
+    count = 0.0
+    for first in tl.range(0, listing.end, SHAPE.depth * SHAPE.across, num_stages=1):
+        is_above = tl.reshape(load_tile(row, listing, first, SHAPE), [SHAPE.depth, WIDTH]) > pivot
+        # A thread holds whole columns. It notes a column's finds as the bits of a float, and stores only those.
+        finds = tl.sum(tl.where(is_above, (1 << tl.arange(0, SHAPE.depth)[:, None]).to(tl.float32), 0.0), 0)
+        n_finds = tl.sum(is_above.to(tl.float32), 0)
+        slots = count + tl.cumsum(n_finds)
+        count = tl.max(slots)
+        for _ in range(tl.minimum(tl.max(n_finds).to(tl.int32), SHAPE.depth)):
+            deepest = finds.to(tl.int32, bitcast=True) & EXPONENT_MASK
+            depth = (deepest >> MANTISSA_BITS) - EXPONENT_BIAS
+            slots -= 1
+            # A list that overflows is not used, so its slots may wrap around.
+            slot = slots.to(tl.int32) & (SHAPE.shortlist - 1)
+            tl.store(places_ptr + slot, first * SHAPE.block + depth * WIDTH + tl.arange(0, WIDTH), finds > 0)
+            finds -= deepest.to(tl.float32, bitcast=True)
+    tl.debug_barrier()
+    entries = tl.arange(0, SHAPE.shortlist)
+    places = tl.load(places_ptr + entries, entries < count, other=-SHAPE.block)
+    tokens, is_token = listed_tokens(row, listing, places // SHAPE.block, places & (SHAPE.block - 1), SHAPE)
+    return tokens, load_tokens(row, tokens, is_token, SHAPE), count <= SHAPE.shortlist
+
+
+@triton.jit
+def cut_among(row: Row, values: tl.tensor, k: tl.tensor, top_p: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """The cut of top-k and then top-p, and the mass that top-k keeps."""
+    ranked = tl.sort(values, descending=True)
+    is_kept = ranked >= tl.min(tl.where(tl.arange(0, SHAPE.shortlist) < k, ranked, INFINITY))
+    weights = tl.where(is_kept, weigh(ranked, row.top, row.scale, SHAPE), 0.0)
+    ends = tl.cumsum(weights)
+    total = tl.max(ends)
+    # The first of several tied tokens speaks for them all.
+    is_kept &= (ranked > nothing(SHAPE)) & ((top_p >= 1) | (ends - weights < budget_of(top_p, total)))
+    return just_below(tl.min(tl.where(is_kept, ranked, INFINITY))), total
+
+
+@triton.jit
+def draw_among(
+    row: Row, tokens: tl.tensor, values: tl.tensor, pivot: tl.tensor, uniform: tl.tensor, SHAPE: tl.constexpr
+) -> tl.tensor:
+    entry = pick(tl.where(values > pivot, weigh(values, row.top, row.scale, SHAPE), 0.0), uniform)
+    return tl.max(tl.where(tl.arange(0, SHAPE.shortlist) == entry, tokens, 0))
