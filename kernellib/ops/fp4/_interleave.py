@@ -15,6 +15,7 @@ from kernellib.ops.fp4._layout import (
     check_matrices,
     check_scale_block,
     check_scale_type,
+    is_padded_by_expert,
     padded,
     shuffle_block,
     uses_reference,
@@ -36,7 +37,7 @@ def block_scale_interleave(unswizzled_sf: Tensor, *, out: Tensor | None = None) 
     """Scales as tiles of 128 rows by 4 columns: flat [E * Mp * Kp], with M and K rounded up to whole tiles.
 
     Args:
-        unswizzled_sf: [M, K] or [E, M, K], uint8 or bf16, with any strides. Each expert is padded with zeros.
+        unswizzled_sf: linear scales [M, K] or [E, M, K], uint8 or bf16, any strides. Each expert is padded with zeros.
         out: flat, contiguous, of exactly that size, and apart from the input.
     """
     check_matrices("unswizzled_sf", unswizzled_sf)
@@ -56,6 +57,9 @@ nvfp4_block_scale_interleave = block_scale_interleave
 def shuffle_matrix_sf_a(input_tensor: Tensor, epilogue_tile_m: int, num_elts_per_sf: int = 16) -> Tensor:
     """`block_scale_interleave(shuffle_matrix_a(input_tensor, epilogue_tile_m))`, in one pass.
 
+    It takes linear scales. A quantiser's default ones are tiled already, and would be tiled twice. View a stack's as
+    [E, M, K] first, or they count as one matrix and are padded once.
+
     M is a multiple of 32 if `epilogue_tile_m` is one of 128, and else of 16. K is free. The result does not depend on
     `num_elts_per_sf`, which is 16 or 32.
     """
@@ -74,7 +78,8 @@ def block_scale_deinterleave(
     """The inverse of `block_scale_interleave`, or with `epilogue_tile_m` of `shuffle_matrix_sf_a`.
 
     Args:
-        swizzled_sf: the E * Mp * Kp tiled scales, in any shape.
+        swizzled_sf: what those returned, flat or as [E, Mp, Kp]; or a quantiser's 128 x 4 tiles, in the 2-D shape that
+            it gave them. Keep that shape: it tells that a stack was padded as one tall matrix.
         shape: [M, K] or [E, M, K], as before the padding.
     """
     check_is_tensor("swizzled_sf", swizzled_sf)
@@ -83,14 +88,10 @@ def block_scale_deinterleave(
     if not sizes_are_whole or len(shape) not in (2, 3):
         raise ValueError(f"shape is {shape!r}; expected whole numbers (M, K) or (E, M, K)")
     block = NO_SHUFFLE if epilogue_tile_m is None else shuffle_block("shape", shape[-2], epilogue_tile_m)
-    if swizzled_sf.numel() != _tiled_size(shape):
-        raise ValueError(
-            f"swizzled_sf has {swizzled_sf.numel():,} elements; expected {_tiled_size(shape):,}, "
-            f"since shape {list(shape)} is padded to {[*shape[:-2], *padded(*shape[-2:])]}"
-        )
-    linear = swizzled_sf.new_empty(shape)
+    by_expert = swizzled_sf.shape == (_tiled_size(shape),) or is_padded_by_expert("swizzled_sf", swizzled_sf, shape)
+    linear = swizzled_sf.new_empty(shape if by_expert else (math.prod(shape[:-1]), shape[-1]))
     _deinterleave((linear, swizzled_sf.flatten()), (block,))
-    return linear
+    return linear.view(shape)
 
 
 def _tiled_size(shape: Sequence[int]) -> int:

@@ -1,5 +1,7 @@
 """The sizes of the scale layouts, and the checks that the family's functions share."""
 
+import math
+from collections.abc import Sequence
 from enum import IntEnum
 
 import torch
@@ -25,6 +27,33 @@ def padded(rows: int, columns: int, tile_rows: int = TILE_ROWS) -> tuple[int, in
     """The shape in whole tiles. The linear layout has a `tile_rows` of 1, and no padding."""
     tile_columns = TILE_COLUMNS if tile_rows > 1 else 1
     return (rows + tile_rows - 1) // tile_rows * tile_rows, (columns + tile_columns - 1) // tile_columns * tile_columns
+
+
+def is_padded_by_expert(name: str, tiles: Tensor, shape: Sequence[int], tile_rows: int = TILE_ROWS) -> bool:
+    """Whether the tiles of scales [..., M, K] pad each expert, and so differ from those of one tall matrix.
+
+    The number of elements tells, or else the shape: two experts of 96 rows take 256 rows either way.
+    """
+    experts, (rows, columns) = math.prod(shape[:-2]), shape[-2:]
+    tall, each = padded(experts * rows, columns, tile_rows), (*shape[:-2], *padded(rows, columns, tile_rows))
+    fits_tall, fits_each = tiles.numel() == math.prod(tall), tiles.numel() == math.prod(each)
+    if experts == 1 or rows % tile_rows == 0 or not math.prod(shape):
+        if fits_tall:
+            return False
+        raise ValueError(
+            f"{name} has {tiles.numel():,} elements; expected {math.prod(tall):,}, "
+            f"since scales of shape {list(shape)} take {list(each)} in this layout"
+        )
+    if fits_tall != fits_each:
+        return fits_each
+    if tiles.shape in (tall, each):
+        return tiles.ndim > 2
+    raise ValueError(
+        f"{name} has shape {list(tiles.shape)}, which {'could be either' if fits_tall else 'is neither'} tiling of "
+        f"scales of shape {list(shape)}; expected {list(each)} if each expert was padded, as the layout functions do "
+        f"to a stack, or {list(tall)} if all rows were padded once, as the quantisers do"
+        + (". Say which with .view" if fits_tall else "")
+    )
 
 
 def shuffle_block(name: str, rows: int, epilogue_tile_m: int) -> int:

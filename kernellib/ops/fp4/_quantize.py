@@ -1,5 +1,6 @@
 """Quantise to MXFP4 or NVFP4, and back."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,14 @@ from torch import Tensor
 from kernellib.ops._checks import FLOAT_TYPES, TensorChecks, check_is_tensor
 from kernellib.ops._launch.operation import Operation, Plan, do_nothing
 from kernellib.ops.fp4 import _reference
-from kernellib.ops.fp4._layout import TILE_ROWS, SfLayout, check_scale_block, padded, uses_reference
+from kernellib.ops.fp4._layout import (
+    TILE_ROWS,
+    SfLayout,
+    check_scale_block,
+    is_padded_by_expert,
+    padded,
+    uses_reference,
+)
 
 SCALE_BYTE_TYPES = {16: (torch.uint8, torch.float8_e4m3fn), 32: (torch.uint8, torch.float8_e8m0fnu)}
 
@@ -43,7 +51,8 @@ def fp4_quantize(
     """Returns uint8 codes [..., N / 2], the even element in the low nibble, and uint8 scales.
 
     The scales are [Mp, Kp] in a tiled layout, with zeros as padding, or else [M, K]. K is N / sf_vec_size, and M counts
-    the rows of all leading dimensions together. A block with a NaN or an infinity gets the NaN scale.
+    the rows of all leading dimensions together, so view a stack's linear scales as [E, -1, K] before a layout function.
+    A block of zeros gets the scale byte 0, and one with a NaN or an infinity the NaN scale.
 
     Args:
         input: [..., M, N] in fp32, fp16 or bf16. Blocks run along the last dimension, whatever the strides.
@@ -95,7 +104,9 @@ def e2m1_and_ufp8sf_scale_to_float(
     """Decode what `fp4_quantize` returned. The result is fp32 [..., N], on the codes' device.
 
     Args:
-        global_scale_tensor: multiplies NVFP4 values, so it is the reciprocal of the one that quantised them.
+        ufp8_scale_tensor: a stack's tiles may be padded once, [Mp, Kp], or for each expert, [E, Mp, Kp]. Another shape
+            is refused where both have as many elements and differ.
+        global_scale_tensor: fp32. It multiplies NVFP4 values, so it is the reciprocal of `global_scale`.
         sf_vec_size, ufp8_type: 16 and 1 for NVFP4, or 32 and 0 for MXFP4.
     """
     if ufp8_type not in (0, 1):
@@ -107,7 +118,7 @@ def e2m1_and_ufp8sf_scale_to_float(
 
 
 def mxfp4_dequantize(a_fp4: Tensor, a_sf: Tensor, sfLayout: SfLayout = SfLayout.layout_128x4) -> Tensor:
-    """Decode what `mxfp4_quantize` returned. The result is fp32 [..., N], on the codes' device."""
+    """`e2m1_and_ufp8sf_scale_to_float` for what `mxfp4_quantize` returned: fp32 [..., N], on the codes' device."""
     return _decoded(("a_fp4", "a_sf"), a_fp4, a_sf, None, 32, _tile_rows(*_layout_flags(sfLayout)))
 
 
@@ -119,16 +130,14 @@ def _decoded(
     check_is_tensor(names[1], scales)
     checks = TensorChecks()
     checks.require(names[0], codes, "M bytes", [torch.uint8])
-    checks.require(names[1], scales := scales.flatten(), "scales", SCALE_BYTE_TYPES[block])
-    shape = padded(rows, width // block, tile_rows)
-    if scales.numel() != shape[0] * shape[1]:
-        raise ValueError(
-            f"{names[1]} has {scales.numel():,} elements; expected {shape[0]} x {shape[1]}, "
-            f"for {rows} rows of {width // block} scales in this layout"
-        )
+    checks.require(names[1], flat := scales.flatten(), "scales", SCALE_BYTE_TYPES[block])
+    flat, shape = flat.view(torch.uint8), (*packed.shape[:-1], width // block)
+    if is_padded_by_expert(names[1], scales, shape, tile_rows):
+        flat = _reference.deinterleave(flat, math.prod(shape[:-2]), shape[-2], shape[-1], tile_rows).flatten()
+        tile_rows = 1
     factor = _global_scale("global_scale_tensor", factor, codes, block)
     values = codes.new_empty((rows, width), dtype=torch.float32)
-    _dequantize((values, codes, scales.view(torch.uint8), factor), (block, tile_rows, False))
+    _dequantize((values, codes, flat, factor), (block, tile_rows, False))
     return values.view(*packed.shape[:-1], width)
 
 

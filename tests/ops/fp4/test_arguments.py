@@ -22,8 +22,12 @@ BAD_CALLS = {
     "num_elts_per_sf is 8": lambda: fp4.shuffle_matrix_sf_a(SCALES, 128, 8),
     "input_tensor has dtype torch.float32": lambda: fp4.get_shuffle_matrix_sf_a_row_indices(SCALES.float(), 128),
     "x has 3 rows": lambda: fp4.get_reorder_rows_for_gated_act_gemm_row_indices(SCALES[:3]),
-    r"expected 1,024, since shape \[32, 6\] is padded to \[128, 8\]": lambda: fp4.block_scale_deinterleave(
+    r"expected 1,024, since scales of shape \[32, 6\] take \[128, 8\]": lambda: fp4.block_scale_deinterleave(
         SCALES, (32, 6)
+    ),
+    r"has 512 elements; expected 1,024, .* take \[128, 8\] in": lambda: fp4.block_scale_deinterleave(TILED, (128, 8)),
+    r"is neither .* \[3, 128, 4\] if each expert was padded.* \[256, 4\]": lambda: fp4.block_scale_deinterleave(
+        TILED, (3, 64, 4)
     ),
     "shape is 512": lambda: fp4.block_scale_deinterleave(TILED, 512),
     r"shape is \(-1, 4\)": lambda: fp4.block_scale_deinterleave(TILED, (-1, 4)),
@@ -42,7 +46,7 @@ BAD_CALLS = {
     "enable_pdl.* not supported": lambda: fp4.mxfp4_quantize(VALUES, enable_pdl=True),
     "ufp8_type is 2": lambda: decode(TILED, ufp8_type=2),
     "sf_vec_size=16 with ufp8_type=0": lambda: decode(TILED, ufp8_type=0),
-    "ufp8_scale_tensor has 16 elements; expected 128 x 4": lambda: decode(TILED[:4]),
+    "ufp8_scale_tensor has 16 elements; expected 512": lambda: decode(TILED[:4]),
     "ufp8_scale_tensor is on meta": lambda: decode(TILED.to("meta")),
     "a_sf has dtype torch.float8_e4m3fn": lambda: fp4.mxfp4_dequantize(CODES, TILED.view(torch.float8_e4m3fn)),
 }

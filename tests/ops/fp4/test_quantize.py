@@ -156,3 +156,47 @@ def test_views_stacks_and_no_rows(backend, device, view):
     assert_same_bits(codes, expected[0].view(*values.shape[:-1], 32))
     assert_same_bits(scales, expected[1])
     assert_same_bits(decoded, fp4.mxfp4_dequantize(*expected).view(values.shape))
+
+
+def stack_and_decoded(shape, block, device):
+    """Scales that differ from row to row, and what each matrix decodes to by itself."""
+    generator = torch.Generator().manual_seed(0)
+    values = torch.randn(*shape, 96, generator=generator) * 2.0 ** torch.randint(
+        -4, 5, (*shape, 1), generator=generator
+    )
+    decoded = [dequantize(*quantize(matrix, block), block) for matrix in values.flatten(0, -3)]
+    return values.to(device), torch.stack(decoded).view(values.shape)
+
+
+# Padded once or by expert, these have as many tiles; different numbers; and the very same ones.
+@every_backend
+@both_formats
+@pytest.mark.parametrize("shape", [(2, 96), (3, 160), (2, 128)], ids=str)
+def test_a_stack_padded_once_or_by_expert(backend, device, block, shape):
+    values, expected = stack_and_decoded(shape, block, device)
+    with kernellib.backend(backend):
+        codes, tall = quantize(values, block)
+        linear = quantize(values, block, **LINEAR)[1].view(*shape, -1)
+        flat = fp4.shuffle_matrix_sf_a(linear, 128)
+        by_expert = flat.view(shape[0], -1, tall.shape[1])
+        assert_same_bits(dequantize(codes, tall, block), expected)
+        assert_same_bits(fp4.block_scale_deinterleave(tall, linear.shape), linear)
+        assert_same_bits(fp4.block_scale_deinterleave(by_expert, linear.shape, epilogue_tile_m=128), linear)
+        for tiles in [by_expert] if shape == (2, 96) else [by_expert, flat]:
+            decoded = dequantize(fp4.shuffle_matrix_a(codes, 128), tiles, block)
+            assert_same_bits(decoded, fp4.shuffle_matrix_a(expected, 128))
+
+
+@pytest.mark.parametrize("tile_rows", [128, 8])
+def test_experts_that_were_quantised_one_by_one(tile_rows):
+    values, expected = stack_and_decoded((2, 2, 7), 16, "cpu")
+    results = [quantize(matrix, 16, **LAYOUTS[tile_rows]) for matrix in values.flatten(0, 1)]
+    codes, scales = (torch.stack(each).unflatten(0, (2, 2)) for each in zip(*results, strict=True))
+    assert_same_bits(dequantize(codes, scales, 16, **LAYOUTS[tile_rows]), expected)
+
+
+@pytest.mark.parametrize("shape", [(2, 96, 3), (192, 3)], ids=str)
+def test_flat_tiles_that_could_be_padded_either_way_are_refused(shape):
+    codes, linear = quantize(torch.ones(2, 96, 96), 32, **LINEAR)
+    with pytest.raises(ValueError, match=r"could be either.* \[2, 128, 4\] if each expert.* \[256, 4\] if all rows"):
+        fp4.mxfp4_dequantize(codes, fp4.block_scale_interleave(linear.view(shape)))
