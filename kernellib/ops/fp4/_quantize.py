@@ -56,7 +56,7 @@ def fp4_quantize(
 
     Args:
         input: [..., M, N] in fp32, fp16 or bf16. Blocks run along the last dimension, whatever the strides.
-        global_scale: NVFP4's one fp32 number, usually 448 * 6 / input.abs().max(); 1 by default. MXFP4 has none.
+        global_scale: NVFP4's one fp32 number, usually 448 * 6 / input.abs().max().float(), or 1. MXFP4 ignores it.
         sf_vec_size, sf_use_ue8m0: 16 and False for NVFP4, or 32 and True for MXFP4.
         is_global_scale_inversed: `global_scale` holds the reciprocal.
         enable_pdl, backend, nvfp4_4over6, batch_invariant: FlashInfer's own; only their defaults are supported.
@@ -172,12 +172,16 @@ def _rows_of(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], per_blo
 
 
 def _global_scale(name: str, scale: Tensor | None, matrix: Tensor, block: int) -> Tensor | None:
-    if scale is None:
+    if scale is None or block == 32:
         return None
     check_is_tensor(name, scale)
-    if scale.numel() != 1 or scale.dtype not in FLOAT_TYPES:
-        raise ValueError(f"{name} is {scale.dtype} {list(scale.shape)}; expected one fp32, fp16 or bf16 number")
-    return scale.to(matrix.device, torch.float32).view(1) if block == 16 else None
+    if scale.numel() != 1 or scale.dtype != torch.float32:
+        # In fp16, 448 * 6 / largest is infinite for any largest below 0.041.
+        raise ValueError(
+            f"{name} is {scale.dtype} {list(scale.shape)}; expected one fp32 number. "
+            "Compute it in fp32, from input.abs().max().float()"
+        )
+    return scale.to(matrix.device).view(1)
 
 
 @torch.no_grad()

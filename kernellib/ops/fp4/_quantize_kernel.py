@@ -106,7 +106,7 @@ def fp4_quantize_kernel(
         factor = 1.0
         if global_scale_ptr is not None:
             factor = tl.div_rn(1.0, tl.load(global_scale_ptr)) if INVERTED else tl.load(global_scale_ptr)
-        wanted = tl.div_rn(tl.abs(_float(largest) * factor), 6.0)
+        wanted = tl.where(largest > 0, tl.div_rn(tl.abs(_float(largest) * factor), 6.0), 0.0)  # 0 * inf is NaN.
         scale_bytes = tl.where(finite & (wanted == wanted), _encode_e4m3(tl.minimum(wanted, 448.0)), 0x7F)
         scales = _decode_scales(scale_bytes, BLOCK)
         scaled = tl.div_rn(values * factor, scales)  # A rounded reciprocal would move ties.

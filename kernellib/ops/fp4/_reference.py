@@ -48,7 +48,7 @@ def quantize(values: Tensor, block: int, global_scale: Tensor | float) -> tuple[
     else:
         blocks = blocks * global_scale
         # A tensor as the divisor, since torch on a GPU multiplies by the rounded reciprocal of a number.
-        wanted = (largest * global_scale).abs() / largest.new_full((), E2M1_MAX)
+        wanted = (largest * global_scale).abs().where(largest > 0, 0) / largest.new_full((), E2M1_MAX)
         scale_bytes = wanted.clamp(max=E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
         scale_bytes = scale_bytes.where(largest.isfinite() & ~wanted.isnan(), E4M3_NAN)
     scales = decode_scales(scale_bytes, block)

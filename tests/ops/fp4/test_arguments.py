@@ -38,6 +38,8 @@ BAD_CALLS = {
     "sfLayout is 'linear'": lambda: fp4.mxfp4_quantize(VALUES, sfLayout="linear"),
     "global_scale is a float": lambda: quantize(2.0),
     r"global_scale is torch.float32 \[4\]": lambda: quantize(torch.ones(4)),
+    r"global_scale is torch.float16 .*\.float\(\)": lambda: quantize(448 * 6 / VALUES.half().max()),
+    "global_scale_tensor is torch.bfloat16": lambda: decode(TILED, torch.ones(1).bfloat16()),
     "sf_vec_size is 64": lambda: quantize(sf_vec_size=64),
     "sf_vec_size=32 with sf_use_ue8m0=False": lambda: quantize(sf_vec_size=32),
     "the 8 x 4 layout needs both": lambda: quantize(is_sf_swizzled_layout=False, is_sf_8x4_layout=True),

@@ -132,11 +132,23 @@ def test_zeros_and_numbers_that_are_not_finite(backend, device, block):
 
 
 @every_backend
+@pytest.mark.parametrize("weight", [0.0, 2.0**-7], ids=["an infinite global scale", "one beyond fp16"])
+def test_the_recipe_for_the_global_scale(backend, device, weight):
+    values = torch.full((2, 16), weight, dtype=torch.float16, device=device)
+    global_scale = 448 * 6 / values.abs().max().float()
+    with kernellib.backend(backend):
+        codes, scales = quantize(values, 16, global_scale, **LINEAR)
+        decoded = dequantize(codes, scales, 16, 1 / global_scale, **LINEAR)
+    assert (codes.unique().item(), scales.unique().item()) == ((0x77, 0x7E) if weight else (0, 0))
+    torch.testing.assert_close(decoded, values.float(), atol=0, rtol=1e-6)
+
+
+@every_backend
 def test_the_global_scale(backend, device):
     values, global_scale = torch.randn(3, 32, generator=torch.Generator().manual_seed(0)), torch.tensor([64.0])
     expected = quantize(values * 64, 16)
     with kernellib.backend(backend):
-        inverted = quantize(values.to(device), 16, (1 / global_scale).half(), is_global_scale_inversed=True)
+        inverted = quantize(values.to(device), 16, 1 / global_scale, is_global_scale_inversed=True)
         saturated = quantize(torch.full((1, 16), 99.0, device=device), 16, global_scale)
         assert dequantize(*saturated, 16, 1 / global_scale).unique().item() == 448 * 6 / 64
     for result, wanted in zip(inverted, expected, strict=True):
