@@ -16,6 +16,7 @@ from kernellib.ops.fp4._layout import (
     check_scale_block,
     check_scale_type,
     is_padded_by_expert,
+    is_whole,
     padded,
     shuffle_block,
     uses_reference,
@@ -84,9 +85,10 @@ def block_scale_deinterleave(
     """
     check_is_tensor("swizzled_sf", swizzled_sf)
     check_scale_type("swizzled_sf", swizzled_sf)
-    sizes_are_whole = isinstance(shape, Sequence) and all(isinstance(size, int) and size >= 0 for size in shape)
+    sizes_are_whole = isinstance(shape, Sequence) and all(is_whole(size) and size >= 0 for size in shape)
     if not sizes_are_whole or len(shape) not in (2, 3):
         raise ValueError(f"shape is {shape!r}; expected whole numbers (M, K) or (E, M, K)")
+    shape = [int(size) for size in shape]
     block = NO_SHUFFLE if epilogue_tile_m is None else shuffle_block("shape", shape[-2], epilogue_tile_m)
     by_expert = swizzled_sf.shape == (_tiled_size(shape),) or is_padded_by_expert("swizzled_sf", swizzled_sf, shape)
     linear = swizzled_sf.new_empty(shape if by_expert else (math.prod(shape[:-1]), shape[-1]))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from enum import IntEnum
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -21,6 +22,11 @@ class SfLayout(IntEnum):
     layout_128x4 = 0
     layout_8x4 = 1
     layout_linear = 2
+
+
+def is_whole(value: object) -> bool:
+    """NumPy's integers count, and True does not."""
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 def padded(rows: int, columns: int, tile_rows: int = TILE_ROWS) -> tuple[int, int]:
@@ -58,7 +64,7 @@ def is_padded_by_expert(name: str, tiles: Tensor, shape: Sequence[int], tile_row
 
 def shuffle_block(name: str, rows: int, epilogue_tile_m: int) -> int:
     """The number of rows that are permuted among themselves."""
-    if not isinstance(epilogue_tile_m, int) or epilogue_tile_m < 1:
+    if not is_whole(epilogue_tile_m) or epilogue_tile_m < 1:
         raise ValueError(f"epilogue_tile_m is {epilogue_tile_m!r}; expected a positive whole number, such as 128")
     block = 16 if epilogue_tile_m % 128 else 32
     if rows % block:
@@ -84,7 +90,7 @@ def check_scale_type(name: str, tensor: Tensor) -> None:
 
 
 def check_scale_block(name: str, block: int) -> None:
-    if not isinstance(block, int) or block not in (16, 32):
+    if not is_whole(block) or block not in (16, 32):
         raise ValueError(f"{name} is {block!r}; expected 16 or 32")
 
 

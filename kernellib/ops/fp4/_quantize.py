@@ -59,14 +59,15 @@ def fp4_quantize(
         global_scale: NVFP4's one fp32 number, usually 448 * 6 / input.abs().max().float(), or 1. MXFP4 ignores it.
         sf_vec_size, sf_use_ue8m0: 16 and False for NVFP4, or 32 and True for MXFP4.
         is_global_scale_inversed: `global_scale` holds the reciprocal.
-        enable_pdl, backend, nvfp4_4over6, batch_invariant: FlashInfer's own; only their defaults are supported.
+        enable_pdl, batch_invariant: without effect. A row's result never depends on its batch.
+        backend: "auto" or "cuda", which are the same. `kernellib.backend` picks the back end.
+        nvfp4_4over6: only None is supported.
     """
-    if enable_pdl or backend != "auto" or nvfp4_4over6 is not None or batch_invariant:
-        raise ValueError(
-            "enable_pdl, backend, nvfp4_4over6 and batch_invariant are not supported; leave them out. "
-            "A row's result never depends on its batch, and kernellib.backend picks the back end"
-        )
-    _check_format(sf_vec_size, "sf_use_ue8m0", sf_use_ue8m0, bool(sf_use_ue8m0))
+    if backend not in ("auto", "cuda"):
+        raise ValueError(f"backend is {backend!r}; expected 'auto' or 'cuda'. kernellib.backend picks the back end")
+    if nvfp4_4over6 is not None:
+        raise ValueError(f"nvfp4_4over6 is {nvfp4_4over6!r}, which is not supported; expected None")
+    sf_vec_size = _checked_block(sf_vec_size, "sf_use_ue8m0", sf_use_ue8m0, bool(sf_use_ue8m0))
     values = _rows_of("input", input, FLOAT_TYPES, sf_vec_size)
     tile_rows = _tile_rows(is_sf_swizzled_layout, is_sf_8x4_layout)
     rows, width = values.shape
@@ -111,7 +112,7 @@ def e2m1_and_ufp8sf_scale_to_float(
     """
     if ufp8_type not in (0, 1):
         raise ValueError(f"ufp8_type is {ufp8_type!r}; expected 0 for ue8m0 scales, or 1 for e4m3")
-    _check_format(sf_vec_size, "ufp8_type", ufp8_type, ufp8_type == 0)
+    sf_vec_size = _checked_block(sf_vec_size, "ufp8_type", ufp8_type, ufp8_type == 0)
     tile_rows = _tile_rows(is_sf_swizzled_layout, is_sf_8x4_layout)
     names = ("e2m1_tensor", "ufp8_scale_tensor")
     return _decoded(names, e2m1_tensor, ufp8_scale_tensor, global_scale_tensor, sf_vec_size, tile_rows)
@@ -141,13 +142,14 @@ def _decoded(
     return values.view(*packed.shape[:-1], width)
 
 
-def _check_format(block: int, name: str, given: object, power_of_two_scales: bool) -> None:
+def _checked_block(block: int, name: str, given: object, power_of_two_scales: bool) -> int:
     check_scale_block("sf_vec_size", block)
     if power_of_two_scales != (block == 32):
         raise ValueError(
             f"sf_vec_size={block} with {name}={given!r} is not supported; "
             "expected 16 with e4m3 scales (NVFP4), or 32 with ue8m0 scales (MXFP4)"
         )
+    return int(block)
 
 
 def _layout_flags(layout: SfLayout) -> tuple[bool, bool]:

@@ -1,10 +1,12 @@
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 import kernellib
 from kernellib.ops import fp4
+from tests.ops.fp4.calls import assert_same_bits, every_backend, random_scales
 
 SCALES, VALUES = torch.ones(32, 6, dtype=torch.uint8), torch.ones(4, 64)
 CODES, TILED = torch.ones(4, 32, dtype=torch.uint8), torch.ones(128, 4, dtype=torch.uint8)
@@ -43,9 +45,9 @@ BAD_CALLS = {
     "sf_vec_size is 64": lambda: quantize(sf_vec_size=64),
     "sf_vec_size=32 with sf_use_ue8m0=False": lambda: quantize(sf_vec_size=32),
     "the 8 x 4 layout needs both": lambda: quantize(is_sf_swizzled_layout=False, is_sf_8x4_layout=True),
-    "backend.* not supported": lambda: quantize(backend="cute-dsl"),
-    "nvfp4_4over6.* not supported": lambda: quantize(nvfp4_4over6=object()),
-    "enable_pdl.* not supported": lambda: fp4.mxfp4_quantize(VALUES, enable_pdl=True),
+    "^backend is 'cute-dsl'; expected 'auto' or 'cuda'": lambda: quantize(backend="cute-dsl"),
+    "^nvfp4_4over6 is .* not supported": lambda: quantize(nvfp4_4over6=object()),
+    "epilogue_tile_m is True": lambda: fp4.shuffle_matrix_a(SCALES, True),
     "ufp8_type is 2": lambda: decode(TILED, ufp8_type=2),
     "sf_vec_size=16 with ufp8_type=0": lambda: decode(TILED, ufp8_type=0),
     "ufp8_scale_tensor has 16 elements; expected 512": lambda: decode(TILED[:4]),
@@ -84,3 +86,23 @@ def test_out_may_touch_the_input_but_not_overlap_it():
 def test_there_is_no_cute_kernel():
     with kernellib.backend("cute"), pytest.raises(ValueError, match="'cute' back end"):
         fp4.block_scale_interleave(SCALES)
+
+
+@pytest.mark.parametrize("function", [fp4.fp4_quantize, fp4.mxfp4_quantize])
+@pytest.mark.parametrize("option", [{"backend": "cuda"}, {"batch_invariant": True}, {"enable_pdl": True}], ids=str)
+def test_options_that_change_nothing(function, option):
+    for result, expected in zip(function(VALUES, **option), function(VALUES), strict=True):
+        assert_same_bits(result, expected)
+
+
+@every_backend
+def test_numpy_integers(backend, device):
+    scales, values = random_scales((32, 6), device=device), torch.full((4, 64), 3.0, device=device)
+    tile, block = np.int64(128), np.int32(16)
+    with kernellib.backend(backend):
+        tiled = fp4.shuffle_matrix_sf_a(scales, tile, block)
+        assert_same_bits(tiled, fp4.shuffle_matrix_sf_a(scales, 128))
+        assert_same_bits(fp4.block_scale_deinterleave(tiled, (np.int8(32), np.int8(6)), epilogue_tile_m=tile), scales)
+        assert_same_bits(
+            fp4.e2m1_and_ufp8sf_scale_to_float(*fp4.fp4_quantize(values, None, block), None, block), values
+        )
