@@ -1,5 +1,7 @@
 """The public functions: xLLM's signature and vLLM's three, all mapped onto one operation."""
 
+from numbers import Real
+
 import torch
 from torch import Tensor
 
@@ -68,8 +70,14 @@ def fused_topk_bias(
 
     Hash routing and the bias for image tokens are not supported, and `input_tokens` serves only those.
     """
-    if hash_indices_table is not None or bias_vl is not None or image_sentinel_lo:
-        raise ValueError("hash_indices_table, bias_vl and image_sentinel_lo are not supported; leave them out")
+    lacking = {
+        "hash_indices_table": hash_indices_table,
+        "bias_vl": bias_vl,
+        "image_sentinel_lo": image_sentinel_lo or None,
+    }
+    for name, value in lacking.items():
+        if value is not None:
+            raise ValueError(f"{name} is not supported; leave it out")
     _arguments.check_hidden_states(hidden_states, gating_output)
     bias, scale = e_score_correction_bias, routed_scaling_factor
     return _route(gating_output, topk, renormalize, scoring_func, bias, scale=scale, id_type=indices_type)[:2]
@@ -125,14 +133,15 @@ def _route(
     numbered: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     _arguments.check_sizes(logits, topk, groups, kept_groups)
+    topk, groups, kept_groups = int(topk), int(groups), int(kept_groups)
     if scoring_func not in ("softmax", "sigmoid"):
         raise ValueError(f"scoring_func is {scoring_func!r}; expected 'softmax' or 'sigmoid'")
     if id_type is not None and id_type not in ID_TYPES:
         raise ValueError(f"indices_type is {id_type!r}; expected {' or '.join(map(str, ID_TYPES))}")
-    if not isinstance(scale, float | int):
+    if not isinstance(scale, float | int | Real):
         raise ValueError(f"routed_scaling_factor is a {type(scale).__name__}; expected a Python number")
-    if not isinstance(renormalize, bool | int):
-        raise ValueError(f"renormalize is a {type(renormalize).__name__}; expected True or False")
+    if isinstance(renormalize, Tensor) or renormalize not in (True, False):
+        raise ValueError(f"renormalize is {renormalize!r}; expected True or False")
     shape = (logits.shape[0], topk)
     if numbered and shape[0] * topk > 2**31:
         raise ValueError(

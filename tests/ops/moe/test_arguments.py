@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -20,8 +21,11 @@ LOGITS = torch.zeros(4, 12)
         ({"hidden_states": torch.zeros(5, 2)}, r"hidden_states has shape \[5, 2\]"),
         ({"topk": 0}, "topk is 0"),
         ({"topk": 2.0}, "topk is 2.0"),
+        ({"topk": True}, "topk is True"),
+        ({"num_expert_group": True}, "num_expert_group is True"),
+        ({"topk_group": True}, "topk_group is True"),
         ({"topk": 9}, "topk is 9; expected a whole number from 1 to 8"),
-        ({"renormalize": "no"}, "renormalize is a str"),
+        ({"renormalize": "no"}, "renormalize is 'no'"),
         ({"num_expert_group": 0}, "num_expert_group is 0"),
         ({"num_expert_group": 5}, "expected a divisor of the 12 experts"),
         ({"topk_group": 4}, "topk_group is 4"),
@@ -41,6 +45,18 @@ def test_bad_arguments(backend, changes, message):
         moe.grouped_topk(**good | {"num_expert_group": 3, "topk_group": 2} | changes)
 
 
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_numpy_scalars(backend):
+    logits = torch.zeros(1, 256)
+    logits[0, [3, 130, 140]] = torch.tensor([1.0, 2.0, 2.0])
+    with kernellib.backend(backend):
+        weights, ids = moe.grouped_topk(
+            logits, logits, np.int64(2), np.True_, np.int8(2), np.int32(1), routed_scaling_factor=np.float32(3)
+        )
+    assert ids.tolist() == [[130, 140]]
+    torch.testing.assert_close(weights, torch.full((1, 2), 1.5))
+
+
 def test_an_error_uses_the_callers_name_for_the_bias():
     with pytest.raises(ValueError, match=r"^correction_bias has dtype torch\.int64"):
         moe.moe_fused_topk(LOGITS, 2, True, torch.zeros(12).long())
@@ -48,7 +64,7 @@ def test_an_error_uses_the_callers_name_for_the_bias():
 
 @pytest.mark.parametrize("option", [{"hash_indices_table": LOGITS}, {"bias_vl": LOGITS}, {"image_sentinel_lo": 7}])
 def test_options_that_we_lack(option):
-    with pytest.raises(ValueError, match="not supported"):
+    with pytest.raises(ValueError, match=f"^{next(iter(option))} is not supported"):
         moe.fused_topk_bias(LOGITS, LOGITS, "sigmoid", LOGITS[0], 2, True, **option)
 
 
