@@ -10,7 +10,7 @@ from kernellib.ops.fp4._reference import deal_rows
 def get_shuffle_matrix_a_row_indices(input_tensor: Tensor, epilogue_tile_m: int) -> Tensor:
     """int64 [M] on the CPU: row r of the shuffled matrix is row `indices[r]` of [M, K] or [E, M, K].
 
-    Rows move within blocks of 32 if `epilogue_tile_m` is a multiple of 128, and else of 16. M holds whole blocks.
+    Rows move within groups of 32 if `epilogue_tile_m` is a multiple of 128, and else of 16. M holds whole groups.
     """
     check_matrices("input_tensor", input_tensor)
     return shuffle_matrix_a(_row_numbers(input_tensor), epilogue_tile_m).flatten()
