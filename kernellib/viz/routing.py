@@ -58,7 +58,9 @@ def draw_groups(steps: Steps, kept_groups: int) -> Figure:
     axes = figure.subplots()
     for number, group in enumerate(sorted(set(range(groups)) - set(kept))):
         span = (group * size - 0.5, (group + 1) * size - 0.5)
-        axes.axvspan(*span, facecolor=PALE, edgecolor="white", linewidth=2, label=None if number else "dropped group")
+        axes.axvspan(*span, facecolor=PALE, label=None if number else "dropped group")
+    for group in range(1, groups):
+        axes.axvline(group * size - 0.5, color=GREY, linewidth=0.8)
     others = sorted(set(range(len(merits))) - {*chosen, *passed_over})
     marks = [(others, ".", GREY, "other"), (chosen, "o", BLUE, "chosen"), (passed_over, "X", ORANGE, "passed over")]
     for experts, marker, colour, label in marks:
@@ -90,7 +92,7 @@ def draw_load(biased: Sequence[float], ignored: Sequence[float], rerouted: float
     axes.plot(places, [biased[expert] for expert in order], ".", color=BLUE, label="bias applied")
     axes.axhline(1, color=INK, linewidth=0.8, linestyle="--", label="an even share")
     axes.set(xlabel="experts, the most popular first", ylabel="tokens, over an even share")
-    axes.set_title(f"{rerouted:.0%} of the tokens get at least one wrong expert")
+    axes.set_title(f"Softmax over {len(order)} experts: {rerouted:.0%} of the tokens get at least one wrong expert")
     axes.margins(x=0.005)
     axes.legend(loc="upper right")
     return figure

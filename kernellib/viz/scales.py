@@ -56,8 +56,8 @@ def draw_band_lanes(lanes: Mapping[int, NDArray], first_row: int) -> Figure:
     for axes, (columns, states) in zip(panels, lanes.items(), strict=True):
         _draw_states(axes, states, first_row)
         written = int(states.any(0).sum())
-        axes.set(xlabel=f"{written} written", xlim=(0, states.shape[1]), ylim=(first_row + len(states), first_row))
-        axes.set_title(f"K = {columns}", fontweight="bold")
+        axes.set(xlabel="column", xlim=(0, states.shape[1]), ylim=(first_row + len(states), first_row))
+        axes.set_title(f"K = {columns}: {written} written")
         axes.set_xticks(sorted({0, columns, states.shape[1]}))
     panels[0].set(ylabel="row, in the last band", yticks=range(first_row, first_row + 129, 32))
     panels[0].yaxis.set_major_formatter("{x:,.0f}")
@@ -129,5 +129,3 @@ def _draw_states(axes: Axes, states: NDArray, first_row: int) -> None:
         for left, right in pairwise(column_edges):
             paint = _paint(LANE_MARKS[states[top, left]])
             axes.add_patch(Rectangle((left, first_row + top), right - left, bottom - top, **paint))
-    step = 1 if states.shape[1] <= 8 else 4
-    axes.vlines(range(0, states.shape[1], step), first_row, first_row + len(states), color="white", linewidth=0.5)

@@ -16,6 +16,6 @@ def test_runs_under_papermill(parameters, rows, tmp_path):
     assert f"It is clean at {rows:,}." in report
     assert "overflow in route, " in report
     assert "moe_router.cu:6" in report
-    assert outputs["lanes"][0].metadata["image/png"]["alt"].startswith("60 experts take 64 lanes, and the other 4 ")
+    assert outputs["lanes"][0].metadata["image/png"]["alt"].startswith("Of 64 lanes, 60 read a logit and 4 ")
     committed = find("moe_routing").parents[1] / "figures"
     assert {path.name for path in figures.iterdir()} == {path.name for path in committed.glob("moe_*")}
