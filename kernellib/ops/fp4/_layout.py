@@ -50,10 +50,10 @@ def is_padded_by_expert(name: str, tiles: Tensor, shape: Sequence[int], tile_row
             f"{name} has {tiles.numel():,} elements; expected {math.prod(tall):,}, "
             f"since scales of shape {list(shape)} take {list(each)} in this layout"
         )
-    if fits_tall != fits_each:
-        return fits_each
-    if tiles.shape in (tall, each):
-        return tiles.ndim > 2
+    if tiles.shape == tall or (fits_tall and not fits_each):
+        return False
+    if tiles.shape == each or (fits_each and not fits_tall):
+        return True
     raise ValueError(
         f"{name} has shape {list(tiles.shape)}, which {'could be either' if fits_tall else 'is neither'} tiling of "
         f"scales of shape {list(shape)}; expected {list(each)} if each expert was padded, as the layout functions do "

@@ -79,6 +79,22 @@ def test_torch_compile_traces_a_load(backend, device):
         assert_loaded(results, *inputs)
 
 
+def test_torch_compile_tells_the_paddings_apart_as_stacks_change():
+    def decode(codes, tall, by_expert):
+        linear = fp4.block_scale_deinterleave(tall, (*codes.shape[:2], 3))
+        return linear, fp4.mxfp4_dequantize(codes, tall), fp4.mxfp4_dequantize(codes, by_expert)
+
+    torch.compiler.reset()
+    compiled = torch.compile(decode, fullgraph=True, backend="aot_eager")
+    for experts, rows in [(2, 96), (3, 160), (2, 224), (2, 128)]:
+        codes, linear = random_scales((experts, rows, 48)), random_scales((experts, rows, 3)) // 2
+        tall, by_expert = tiled_by_formula(linear.view(-1, 3)), tiled_by_formula(linear)
+        plain = fp4.mxfp4_dequantize(codes, linear, fp4.SfLayout.layout_linear)
+        results = compiled(codes, tall.view(-1, 4), by_expert.view(experts, -1, 4))
+        for result, expected in zip(results, (linear, plain, plain), strict=True):
+            assert_same_bits(result, expected)
+
+
 @pytest.mark.gpu
 def test_graph_replay_sees_new_weights_and_a_new_global_scale():
     torch.manual_seed(0)
