@@ -98,7 +98,7 @@ def load_tokens(row: Row, tokens: tl.tensor, wanted: tl.tensor, SHAPE: tl.conste
 @triton.jit
 def load_summary(summary_ptr: tl.tensor, vocabulary: tl.tensor, scale: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """Each block's largest value, the row's, and each block's mass."""
-    # One block to a thread, as a scattered store has it. Any other layout sends the list's pointers through shared memory.
+    # Laid out as a scattered store is. Otherwise the pointers of `list_blocks` go through shared memory.
     blocks, n_blocks = tl.max_contiguous(tl.arange(0, SHAPE.blocks), CONTIG), tl.cdiv(vocabulary, SHAPE.block)
     maxima = tl.load(summary_ptr + blocks, blocks < n_blocks, other=nothing(SHAPE))
     masses = tl.load(summary_ptr + n_blocks + blocks, blocks < n_blocks, other=0.0)
