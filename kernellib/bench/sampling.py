@@ -15,6 +15,7 @@ from torch import Tensor
 from kernellib._machine import machine
 from kernellib.bench import results, timing
 from kernellib.ops import sampling
+from kernellib.ops._launch.operation import guard_layouts
 from kernellib.ops.sampling import _arguments, _operations, _reference
 
 VOCABULARY = 151_936
@@ -60,7 +61,7 @@ def run(cases: Sequence[Case] = CASES, batches: Sequence[int] = BATCHES) -> dict
         measure(case, shape, batch, libraries, bytes_per_us) for case in cases for shape in SPREADS for batch in batches
     ]
     rate = round(bytes_per_us / 1e6, 3)
-    return {**machine(peers), "copy_tb_per_s": rate, "checks_us": round(checks_us("cuda"), 2), "rows": rows}
+    return {**machine(peers), "copy_tb_per_s": rate, **host_costs("cuda"), "rows": rows}
 
 
 def show(result: dict[str, Any]) -> None:
@@ -71,7 +72,10 @@ def show(result: dict[str, Any]) -> None:
             f"{statistics.geometric_mean(ratios):.2f}x in the geometric mean, and {min(ratios):.2f}x at worst."
         )
     scratch = max(row["scratch_share_of_input"] for row in rows)
-    console.print(f"The checks take {result['checks_us']} µs a call. Scratch is at most {scratch:.1%} of the input.")
+    console.print(
+        f"The checks take {result['checks_us']} µs a call, or {result['checks_and_lookup_us']} with the lookup of the "
+        f"kernel. Scratch is at most {scratch:.1%} of the input."
+    )
 
 
 def measure(
@@ -116,15 +120,23 @@ def _allowed(case: Case, values: Tensor) -> Tensor:
     return _reference.kept(values.double(), probs, top_k, top_p, min_p, case.order == "top_k_first")
 
 
-def checks_us(device: str) -> float:
-    """The host time of every check on a call with per-row top-k and top-p, once its layout has been seen."""
+def host_costs(device: str) -> dict[str, float]:
+    """On a call with per-row top-k and top-p, whose layout has been seen. An unchecked call needs the lookup too."""
     logits, top_p = torch.zeros(64, VOCABULARY, device=device), torch.ones(64, device=device)
     top_k, tokens = top_p.int(), top_p.int()
-    options = _arguments.DrawOptions(is_logits=True, top_k_first=True)
+    options, layouts = _arguments.DrawOptions(True, True), guard_layouts([logits, top_k, top_p, tokens])
 
     def check() -> None:
+        _arguments.split_filters(1.0, top_k, top_p, 0.0)
+        _arguments.split_seed(0, None)
+        layouts.check(logits, top_k, top_p, tokens)
+
+    def check_and_look_up() -> None:
         filters, _ = _arguments.split_filters(1.0, top_k, top_p, 0.0)
         seeds, _ = _arguments.split_seed(0, None)
         _operations._draw.find_plan((logits, *filters, None, *seeds, tokens, None), options)
 
-    return statistics.median(timeit.repeat(check, number=1000, repeat=timing.REPLAYS)) * 1000
+    return {
+        name: round(statistics.median(timeit.repeat(steps, number=1000, repeat=timing.REPLAYS)) * 1000, 2)
+        for name, steps in {"checks_us": check, "checks_and_lookup_us": check_and_look_up}.items()
+    }

@@ -83,12 +83,13 @@ def judge(trial: Trial, kind: str, output: str) -> dict[str, Any]:
     evidence = f"{report[1]} at {report[2]}" if report else (at or below or {}).get("error") or output.strip()[-300:]
     if "below" in trial.sides and (below is None or below["error"]):
         status = "contradicted" if report else "unconfirmed"
+    elif kind != "grid-limit" and report:
+        # The process may die of the access before it can speak, as when a tensor is freed.
+        status = "confirmed" if trial.kernel.partition(".")[0] in report[2] else "unconfirmed"
     elif at is None or not at["launches"]:
         status = "unconfirmed"
     elif kind == "grid-limit" and at["refused"]:
         status = "confirmed" if "invalid" in at["error"].lower() else "unconfirmed"
-    elif kind != "grid-limit" and report:
-        status = "confirmed" if trial.kernel.partition(".")[0] in report[2] else "unconfirmed"
     else:
         status, evidence = ("unconfirmed", evidence) if at["error"] else ("contradicted", "nothing went wrong")
     return {"status": status, "method": "compute-sanitizer", "evidence": evidence.strip()}

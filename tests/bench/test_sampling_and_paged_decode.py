@@ -20,7 +20,7 @@ def test_sampling_rows(monkeypatch, capsys):
     rows = [sampling.measure(case, "flat", 4, libraries, 4096, "cpu") for case in sampling.CASES]
     assert {(row["floor_us"], row["scratch_share_of_input"]) for row in rows} == {(4, 64)}
     rows[0]["peers_us"]["peer"], rows[1]["peers_us"]["peer"] = 1.0, 16.0
-    sampling.show(json.loads(json.dumps({"device": "card", "checks_us": sampling.checks_us("cpu"), "rows": rows[:2]})))
+    sampling.show(json.loads(json.dumps({"device": "card", **sampling.host_costs("cpu"), "rows": rows[:2]})))
     assert "2.00x in the geometric mean, and 0.50x at worst" in capsys.readouterr().out
 
 

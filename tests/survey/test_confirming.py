@@ -44,6 +44,8 @@ def case(name, package, *kernels):
     [
         ("overflow", side("below") + FAILED + REPORT.format("gather"), "confirmed"),
         ("overflow", side("below") + FAILED + REPORT.format("another"), "unconfirmed"),
+        ("overflow", side("below") + REPORT.format("gather"), "confirmed"),
+        ("overflow", REPORT.format("gather"), "contradicted"),
         ("overflow", side("below") + side("at"), "contradicted"),
         ("overflow", side("below", "launch failure") + REPORT.format("gather"), "contradicted"),
         ("overflow", side("below") + side("at", "OutOfMemoryError"), "unconfirmed"),

@@ -93,13 +93,16 @@ class Operation(Generic[Tensors, Options]):
         return plan
 
     def _remember(self, key: tuple[object, ...], present: list[Tensor], plan: Plan) -> None:
-        # torch.compile's guard compares shapes, strides, dtypes and devices in C++, five times faster than Python.
-        sizes: list[Any] = [list(tensor.shape) for tensor in present]
-        strides: list[Any] = [list(tensor.stride()) for tensor in present]
-        layouts = TensorGuards(*present, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         if len(self._plans) >= MAX_KEYS:
             self._plans.clear()
-        self._plans[key] = [(layouts, plan), *self._plans.get(key, ())][:MAX_PLANS_PER_KEY]
+        self._plans[key] = [(guard_layouts(present), plan), *self._plans.get(key, ())][:MAX_PLANS_PER_KEY]
+
+
+def guard_layouts(tensors: Sequence[Tensor]) -> TensorGuards:
+    """torch.compile's guard compares shapes, strides, dtypes and devices in C++, five times faster than Python."""
+    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
+    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
 
 
 def choose_backend(device: torch.device, fastest: Backend) -> Backend:

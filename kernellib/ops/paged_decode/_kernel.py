@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from kernellib.ops._launch.early import wait_for_previous
 from kernellib.ops._merge_splits import EMPTY, PADDING, log_sum_exp, merge_splits
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -40,9 +39,7 @@ def paged_decode_kernel(
     PAGE_SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
-    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    wait_for_previous(EARLY_LAUNCH)
     # In NHD a token's heads are neighbours in memory, so their programs are neighbours too, and read whole DRAM rows.
     PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     program = tl.program_id(0)
@@ -146,13 +143,10 @@ def merge_segments_kernel(
     HEADS: tl.constexpr,
     D: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     """One program for each head of each request that was cut."""
     row_ptr, head = merges_ptr + 3 * (tl.program_id(0) // HEADS), (tl.program_id(0) % HEADS).to(tl.int64)
     request, slot, n_slots = tl.load(row_ptr).to(tl.int64), tl.load(row_ptr + 1).to(tl.int64), tl.load(row_ptr + 2)
-    # The table is older than the kernel before this one.
-    wait_for_previous(EARLY_LAUNCH)
     if n_slots > 0:
         output, sums = merge_splits(
             partial_ptr + (slot * HEADS + head) * (D + 1), HEADS * (D + 1), 1, n_slots, D, BLOCK

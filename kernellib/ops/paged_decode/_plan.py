@@ -14,13 +14,8 @@ QUERIES = 16
 # A tile of K, and one of V: 64 tokens at D = 128.
 TILE_BYTES = 16 * 1024
 WARPS = 4
-EARLY = True
-# Triton shares the stages between the page numbers and the tiles that depend on them, so 5 keep two tiles in flight.
-STAGES = 5
-# What a program takes, so that three fit a Hopper SM. Under this cap the main loop spills nothing.
-SHARED_BYTES, REGISTERS = 75 * 1024, 168
-# With 1, every program is resident from the start, and all end together.
-ROUNDS = 1
+# One tile in flight, and four programs to a Hopper SM. Two tiles and three programs are 1 to 3% slower.
+STAGES, SHARED_BYTES, REGISTERS = 3, 56 * 1024, 128
 # The interpreter plays a small card, so that it too cuts requests.
 INTERPRETED_PROGRAMS = 12
 # The merge then needs 56 registers, and nearly all its programs are resident at once.
@@ -32,11 +27,11 @@ def tile_tokens(head_size: int) -> int:
 
 
 def count_workers(device: torch.device, heads: int, kv_heads: int) -> int:
-    """As many as fill the card. A worker is one program for each KV head."""
+    """As many as are resident at once, so that all end together. A worker is one program for each KV head."""
     programs = INTERPRETED_PROGRAMS
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        programs = ROUNDS * card.multi_processor_count * (card.shared_memory_per_multiprocessor // SHARED_BYTES)
+        programs = card.multi_processor_count * (card.shared_memory_per_multiprocessor // SHARED_BYTES)
     return max(1, programs // _programs_per_worker(heads, kv_heads))
 
 
@@ -45,13 +40,11 @@ def _programs_per_worker(heads: int, kv_heads: int) -> int:
 
 
 def _plan_kernels(call: Tensors, options: Options) -> Plan:
-    from kernellib.ops._launch.early import launch_early
     from kernellib.ops.paged_decode._kernel import merge_segments_kernel, paged_decode_kernel
 
     device, workers = call.q.device, len(call.shares)
     key_strides, value_strides = (token_major(cache, options.layout).stride() for cache in (call.keys, call.values))
     results = {"output_strides": call.out.stride(), "lse_strides": (0, 0) if call.lse is None else call.lse.stride()}
-    early = launch_early(device, EARLY)
     attend = bind(
         paged_decode_kernel,
         device,
@@ -73,8 +66,6 @@ def _plan_kernels(call: Tensors, options: Options) -> Plan:
         PAGE_SIZE=options.page_size,
         QUERIES=QUERIES,
         TILE=tile_tokens(options.head_size),
-        # It lets the merge start early, but does not itself overlap the caller's kernel.
-        EARLY_LAUNCH=early["EARLY_LAUNCH"],
         num_warps=WARPS,
         num_stages=STAGES,
         maxnreg=REGISTERS,
@@ -87,7 +78,6 @@ def _plan_kernels(call: Tensors, options: Options) -> Plan:
         HEADS=options.heads,
         D=options.head_size,
         BLOCK=SLOTS_AT_ONCE,
-        **early,
         num_warps=4,
     )
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-CONTIG = tl.constexpr(1)
 INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Between these, a logit's distance from the top, over the temperature, is never NaN.
@@ -99,7 +98,7 @@ def load_tokens(row: Row, tokens: tl.tensor, wanted: tl.tensor, SHAPE: tl.conste
 def load_summary(summary_ptr: tl.tensor, vocabulary: tl.tensor, scale: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """Each block's largest value, the row's, and each block's mass."""
     # Laid out as a scattered store is. Otherwise the pointers of `list_blocks` go through shared memory.
-    blocks, n_blocks = tl.max_contiguous(tl.arange(0, SHAPE.blocks), CONTIG), tl.cdiv(vocabulary, SHAPE.block)
+    blocks, n_blocks = tl.max_contiguous(tl.arange(0, SHAPE.blocks), 1), tl.cdiv(vocabulary, SHAPE.block)
     maxima = tl.load(summary_ptr + blocks, blocks < n_blocks, other=nothing(SHAPE))
     masses = tl.load(summary_ptr + n_blocks + blocks, blocks < n_blocks, other=0.0)
     top = tl.max(maxima)
