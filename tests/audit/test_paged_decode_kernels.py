@@ -37,6 +37,6 @@ def decode(lengths, layout, heads, kv_heads, head_size, page_size, **options):
 def test_any_page_with_a_100_gb_cache(run_case, arguments, options):
     attend, _ = (audited.launch for audited in run_case(lambda: decode(*arguments, **options)).launches)
     assert next(it for it in attend.tensors if it.name == "indices_ptr").storage.contents is None
-    # Two tiles of K and V ahead of the loop and one in it, each as 8 asynchronous loads of 16 bytes a thread.
-    assert len(re.findall(r"cp\.async\.cg\.shared\.global.* 0x10,", attend.ptx)) == 3 * 2 * 8
+    # One tile of K and V ahead of the loop and one in it, each as 8 asynchronous loads of 16 bytes a thread.
+    assert len(re.findall(r"cp\.async\.cg\.shared\.global.* 0x10,", attend.ptx)) == 2 * 2 * 8
     assert "mma.sync" in attend.ptx
