@@ -103,10 +103,10 @@ def run_audit(
 
 
 class Session:
-    """The runs of one case, under one time limit. `case` is needed if the worker was started for another."""
+    """The runs of one case, under one time limit."""
 
-    def __init__(self, worker: Worker, timeout: float, output: Output | None, case: Case | None = None) -> None:
-        self._worker, self._output, self._case = worker, output, case
+    def __init__(self, worker: Worker, timeout: float, output: Output | None) -> None:
+        self._worker, self._output = worker, output
         self._timeout = min(timeout, _LONGEST_TIMEOUT)
         self._deadline = time.monotonic() + self._timeout
         self._first_run_ended = self._deadline
@@ -115,7 +115,7 @@ class Session:
     def run(self, sizes: dict[str, Any], quick: bool, share: float, keep_launches: bool = False) -> Run:
         # What the case prints is shown once, and not again at every size.
         output, self._output = self._output, None
-        request = Request(sizes, quick, self._deadline, self._timeout * share, keep_launches, self._case)
+        request = Request(sizes, quick, self._deadline, self._timeout * share, keep_launches)
         run = self._worker.run(request, output)
         self._first_run_ended = min(self._first_run_ended, time.monotonic())
         return run
@@ -185,9 +185,9 @@ def ranged_size(sizes: dict[str, Any]) -> str | None:
 def _case_error(case: Case, raised: list[Run], n_tried: int) -> CaseError:
     first = raised[0]
     message = f"{case.name} raised{f' at {spell_all(first.sizes)}' if first.sizes else ''}:\n\n{first.ending.error}"
-    if len(raised) < n_tried:
-        message += (
-            f"\n\nIt raised at {len(raised)} of the {n_tried} sizes tried, and no fault was found at the others. "
-            "Narrow the range, or give it a step, as in 64..100000:64."
-        )
-    return CaseError(message)
+    return CaseError(message + advice_on_raising(len(raised), n_tried))
+
+
+def advice_on_raising(n_raised: int, n_tried: int) -> str:
+    advice = "Narrow the range, or give it a step, as in 64..100000:64."
+    return f"\n\nIt raised at {n_raised} of the {n_tried} sizes tried. {advice}" if n_raised < n_tried else ""

@@ -37,15 +37,15 @@ class Runs:
 
 
 def search_each_kernel(
-    session: Session, sizes: dict[str, Any], memory_bytes: float = math.inf, also: tuple[int, ...] = ()
+    session: Session, sizes: dict[str, Any], memory_bytes: float = math.inf, required: int | None = None
 ) -> Runs:
-    """The range ends where the case's tensors outgrow `memory_bytes`. The sizes in `also` are always tried."""
+    """The range ends where the case's tensors outgrow `memory_bytes`, but not before `required`, which is tried."""
     name = ranged_size(sizes)
     if name is None:
         return Runs((session.run(sizes, quick=False, share=SHARE_OTHERWISE),), None)
-    searches = _Searches(session, sizes, name, memory_bytes)
+    searches = _Searches(session, sizes, name, memory_bytes, required)
     with contextlib.suppress(WorkerEndedError):
-        searches.run(also)
+        searches.run()
     return Runs(tuple(searches.fitting()), name, session.hurried)
 
 
@@ -58,23 +58,28 @@ def fails_in(run: Run, kernel: str) -> bool:
 
 
 class _Searches:
-    def __init__(self, session: Session, sizes: dict[str, Any], name: str, memory_bytes: float) -> None:
+    def __init__(
+        self, session: Session, sizes: dict[str, Any], name: str, memory_bytes: float, required: int | None
+    ) -> None:
         self._session, self._sizes, self._name, self._memory_bytes = session, sizes, name, memory_bytes
         self._range: range = sizes[name]
+        self._required = () if required is None else (required,)
         self._runs: dict[int, Run] = {}
 
     def fitting(self) -> list[Run]:
         return [
             run
             for size, run in sorted(self._runs.items())
-            if (size in self._range and run.ending.peak_bytes <= self._memory_bytes) or run.ending.final
+            if (size in self._range and run.ending.peak_bytes <= self._memory_bytes)
+            or any(size <= required for required in self._required)
+            or run.ending.final
         ]
 
-    def run(self, also: tuple[int, ...]) -> None:
+    def run(self) -> None:
         if self._memory_bytes < math.inf:
-            self._range = self._range[: self._last_fitting_place() + 1]
+            self._range = self._range[: max([self._last_fitting_place(), *map(self._range.index, self._required)]) + 1]
         # No kernel has this name, so every size is tried that a clean case needs.
-        self._search("", also)
+        self._search("", self._required)
         # A size that was tried for one kernel may show a new kernel, or an earlier fault in another.
         found: dict[str, int | None] = {}
         while stale := [it for it in kernels_of(self.fitting()) if found.get(it, -1) != self._first_failing(it)]:

@@ -19,9 +19,10 @@ from kernellib.audit.serving import audit_launch, ending_of, explain
 class Watch:
     """The launches of one piece of work, which may be done in several steps. The stand-ins must be installed."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, modules: dict[str, str]) -> None:
+        """Watches that share `modules` give each kernel the same name."""
         self._judge = Judge(Request({}, False, math.inf, options.timeout * SHARE_OTHERWISE))
-        self._recording = Recording(self._on_launch, options.all_configs)
+        self._recording = Recording(self._on_launch, options.all_configs, modules)
         self._launches: list[Audited] = []
         self._lock = threading.RLock()
         # True once a step has ended early, for want of a value that only a real run could give.
@@ -36,19 +37,22 @@ class Watch:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Swallows the errors that made-up values cause, and leaves a gap for each."""
+        """Swallows the errors that made-up values cause."""
         with recording.recorded(self._recording):
             try:
                 yield
-            except CannotFollow:
-                self.stopped = True
-            except (AssertionError, ArithmeticError) as error:
-                if explain(error, self._recording) is not None:
+            except (CannotFollow, AssertionError, ArithmeticError) as error:
+                if not self.excuses(error):
                     raise
-                self.stopped = True
+
+    def excuses(self, error: BaseException) -> bool:
+        """Whether made-up values may have caused this error. If so, it leaves a gap."""
+        excused = isinstance(error, CannotFollow) or explain(error, self._recording) is None
+        self.stopped |= excused
+        return excused
 
     def as_comparison(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A helper that only compares results. Where it needs a kernel's output, it is taken to pass."""
+        """A helper that only compares results. Where it needs a kernel's output, or got a made-up one, it passes."""
 
         @functools.wraps(function)
         def compare(*args: Any, **kwargs: Any) -> Any:
@@ -56,9 +60,10 @@ class Watch:
             n_launches, n_gaps = len(self._launches), len(run.gaps)
             try:
                 return function(*args, **kwargs)
-            except CannotFollow:
+            except (CannotFollow, AssertionError) as error:
+                made_up = isinstance(error, AssertionError) and run.invented_a_value
                 # One that launches kernels itself may have had more to launch.
-                if len(self._launches) > n_launches or not host_reads.has_unknown_values((args, kwargs)):
+                if len(self._launches) > n_launches or not (made_up or host_reads.has_unknown_values((args, kwargs))):
                     raise
             del run.gaps[n_gaps:]
             return host_reads.not_checked(None)

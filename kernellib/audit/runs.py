@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kernellib.audit.cases import Case
 from kernellib.audit.findings import Finding, Gap, LaunchResult
 from kernellib.audit.records import Launch, SourceLine
 
-OUT_OF_TIME = "The time limit passed before the audit ended. --timeout raises it."
+OUT_OF_TIME = "The time limit passed before the audit ended. --timeout raises it, or in a survey the key `timeout`."
 
 Outcome = Literal["clean", "fault", "undecided", "raised", "no launch"]
 # The lines around each place that a report may quote, by number.
@@ -23,8 +22,6 @@ class Request:
     deadline: float
     seconds_per_launch: float
     keep_launches: bool = False
-    # Takes the place of the worker's case from now on, which spares importing its libraries again.
-    case: Case | None = None
 
 
 @dataclass(frozen=True)

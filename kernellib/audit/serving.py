@@ -57,8 +57,6 @@ class _Server:
         self.sending = False
 
     def answer(self, request: Request) -> None:
-        if request.case is not None and request.case != self.case:
-            self.case, self.function = request.case, None
         judge = Judge(request)
         run = Recording(lambda captured: self._on_launch(captured, judge, request), self.all_configs)
         signal.signal(signal.SIGALRM, self._on_time_limit)

@@ -66,6 +66,8 @@ def _parse_number(name: str, text: str) -> int:
         value = None
     if value is None or value.denominator != 1 or abs(value) >= _LIMIT:
         raise UsageError(f"{name}: {text!r} is not a whole number below 2**63, such as 4096, 1e6, 2**31 or 128k.")
+    if value < 0 and re.fullmatch(r"\s*\w+-\w+\s*", text):
+        raise UsageError(f"{name}={text} is {value}. For a range, write {name}={text.replace('-', '..')}.")
     return int(value)
 
 

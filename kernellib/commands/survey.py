@@ -1,5 +1,6 @@
 """`kernellib survey`."""
 
+import signal
 import sys
 from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any
@@ -34,7 +35,7 @@ def survey(
     from rich.console import Console
 
     from kernellib.audit import UsageError
-    from kernellib.survey import plan, table
+    from kernellib.survey import plan, running, table
 
     try:
         result = _run(plan.read_plan(plan.locate(file), only or ()), jobs)
@@ -46,6 +47,8 @@ def survey(
         console = Console(width=None if sys.stdout.isatty() else table.WIDTH_IN_A_FILE)
         for part in table.render(result, kernels):
             console.print(part)
+    if any(case["error"] == running.INTERRUPTED for case in result["cases"]):
+        raise typer.Exit(128 + signal.SIGINT)
     seen = {table.status(case) for case in result["cases"]} - ({"undecided"} if allow_undecided else set())
     raise typer.Exit(next((status for verdict, status in _EXIT_STATUS.items() if verdict in seen), 0))
 

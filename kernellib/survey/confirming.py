@@ -68,7 +68,7 @@ def plan_trial(entry: Entry, case: dict[str, Any], kernel: dict[str, Any]) -> Tr
     return Trial(
         call=str(entry.folder / entry.call),
         sides={side: case["sizes"] | {name: value} for side, value in sides.items()},
-        kernel=kernel["kernel"],
+        kernel=kernel["kernel"].partition(" ")[0],  # Less the module, which tells namesakes apart.
         faulty_too=[it["kernel"] for it in others if it["first_failing"][name] <= size],
         tensor=fault["tensor"],
         reach_bytes=max(-landing["offset_bytes"], landing["offset_bytes"] - landing["storage_bytes"], 0),

@@ -120,6 +120,8 @@ def _check_keys(table: dict[str, Any], known: dict[str, Any]) -> None:
 def _entry(name: str, table: Any, defaults: dict[str, Any], folder: Path) -> Entry:
     if not isinstance(table, dict):
         raise UsageError(f"It is {table!r}, and must be a table: [cases.{name}].")
+    if inner := [key for key, value in table.items() if isinstance(value, dict) and "call" in value]:
+        raise UsageError(f'A name with a dot needs quotes: [cases."{name}.{inner[0]}"].')
     _check_keys(table, _CASE_KEYS)
     table = defaults | table
     if "call" not in table:

@@ -18,15 +18,17 @@ NOT_CHECKED, UNDECIDED = "values not checked", "undecided"
 Row = dict[str, Any]
 
 
-def launch_rows(run: Run) -> list[Row]:
+def launch_rows(run: Run, cut_short: bool) -> list[Row]:
+    """A test that was cut short may have launched any of its kernels again, so it leaves none clean."""
     rows = []
     for result in (audited.result for audited in run.launches):
         causes = [(it.kind, it) for it in result.findings if it.severity == "fault"]
-        kind, cause = next(iter([*causes, *(("", gap) for gap in result.gaps)]), ("", None))
+        gaps = result.gaps + (run.ending.gaps if cut_short else ())
+        kind, cause = next(iter([*causes, *(("", gap) for gap in gaps)]), ("", None))
         rows.append(
             {
                 "kernel": result.kernel,
-                "verdict": result.verdict,
+                "verdict": UNDECIDED if gaps and not causes else result.verdict,
                 "share": result.headroom.share if result.headroom else 0.0,
                 "where": f"{place(vars(cause))} {kind}".strip() if cause else "",
             }

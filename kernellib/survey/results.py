@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from kernellib.audit.auditing import advice_on_raising
 from kernellib.audit.each_kernel import Runs, fails_in, kernels_of
 from kernellib.audit.findings import Finding, Gap
 from kernellib.audit.records import SourceLine
@@ -26,6 +27,7 @@ def summarise(entry: Entry, found: Runs) -> CaseResult:
     runs, name = found.runs, found.searched
     kernels = [_kernel(kernel, runs, name) for kernel in kernels_of(runs)]
     raised = next((run for run in runs if run.ending.error is not None), None)
+    advice = advice_on_raising(sum(run.ending.error is not None for run in runs), len(runs))
     verdicts = [kernel["verdict"] for kernel in kernels] + ["error"] * (raised is not None)
     verdict = min(verdicts, key=VERDICTS.index, default="undecided")
     first_fault = next((run for run in runs if run.outcome == "fault"), None)
@@ -34,7 +36,7 @@ def summarise(entry: Entry, found: Runs) -> CaseResult:
         "accepted": verdict != "clean" and _is_accepted(entry.accept, runs, name),
         "first_failing": _searched_size(first_fault, name),
         "search": name and _search(entry.sizes[name], runs, name) | {"hurried": found.hurried},
-        "error": raised and f"It raised{_at(raised, name)}:\n{raised.ending.error}",
+        "error": raised and f"It raised{_at(raised, name)}:\n{raised.ending.error}{advice}",
         "gaps": [_gap(gap, run, name) for gap, run in _first_gaps(runs)],
         "notes": list(dict.fromkeys(note for run in runs for note in run.ending.notes)),
         "kernels": kernels,

@@ -1,9 +1,8 @@
-"""Runs a survey's cases side by side, in one worker process for each job."""
+"""Runs a survey's cases side by side, each in a process of its own, so that none can change another's verdict."""
 
 import contextlib
 import math
 import os
-import queue
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -12,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from kernellib.audit.auditing import Session
-from kernellib.audit.cases import FunctionInFile
 from kernellib.audit.devices import DEVICES
-from kernellib.audit.each_kernel import Runs, search_each_kernel
+from kernellib.audit.each_kernel import search_each_kernel
 from kernellib.audit.errors import UsageError
-from kernellib.audit.worker import Worker, start_worker
+from kernellib.audit.worker import start_worker
 from kernellib.survey import results
 from kernellib.survey.plan import Entry, package_versions
 
 SCHEMA_VERSION = 1
+INTERRUPTED = "The survey was interrupted before this case ended."
 
 
 def run_survey(
@@ -30,23 +29,11 @@ def run_survey(
     versions, n_cores = package_versions(entries), len(os.sched_getaffinity(0))
     jobs = min(jobs or n_cores, len(entries))
     start, cpu_start, finished = time.monotonic(), _cpu_seconds(), {}
-    idle: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-    for _ in range(jobs):
-        idle.put(_Job())
-
-    def run(entry: Entry) -> results.CaseResult:
-        job = idle.get()
-        case = job.run(entry)
-        idle.put(job)
-        return case
-
     # These threads only wait. They are daemons, so an interrupt ends the command, and each worker dies with it.
-    with ThreadPool(jobs) as pool:
-        for case in pool.imap_unordered(run, entries):
+    with contextlib.suppress(KeyboardInterrupt), ThreadPool(jobs) as pool:
+        for case in pool.imap_unordered(_run_case, entries):
             finished[case["name"]] = case
             progress(case)
-    for _ in range(jobs):
-        idle.get().close()
     return {
         "schema_version": SCHEMA_VERSION,
         "device": f"{_processor()}, {n_cores} cores",
@@ -54,44 +41,20 @@ def run_survey(
         "jobs": jobs,
         "seconds": round(time.monotonic() - start, 1),
         "cpu_seconds": round(_cpu_seconds() - cpu_start, 1),
-        "cases": [finished[entry.name] for entry in entries],
+        "cases": [finished.get(entry.name) or results.not_run(entry, INTERRUPTED) for entry in entries],
     }
 
 
-class _Job:
-    """Keeps its worker while the cases come from one file: importing a library takes longer than most searches."""
-
-    def __init__(self) -> None:
-        self._open = contextlib.ExitStack()
-        self._workers: dict[object, Worker] = {}
-
-    def run(self, entry: Entry) -> results.CaseResult:
-        start = time.monotonic()
-        try:
-            case = results.summarise(entry, self._search(entry))
-        except UsageError as error:
-            self.close()
-            case = results.not_run(entry, str(error))
-        return case | {"seconds": round(time.monotonic() - start, 1)}
-
-    def close(self) -> None:
-        self._workers.clear()
-        self._open.close()
-
-    def _search(self, entry: Entry) -> Runs:
-        case, options = entry.case, entry.options
-        key = case.path if isinstance(case, FunctionInFile) else entry.name, options.arch, options.all_configs
-        if key not in self._workers:
-            self.close()
-            self._workers[key] = self._open.enter_context(
-                start_worker(case, DEVICES[options.arch], options.all_configs)
-            )
-        session = Session(self._workers[key], options.timeout, None, case)
-        memory_bytes = math.inf if entry.memory_gb is None else entry.memory_gb * 1e9
-        found = search_each_kernel(session, entry.sizes, memory_bytes, () if entry.accept is None else (entry.accept,))
-        if any(run.ending.final or run.ending.error is not None for run in found.runs):
-            self.close()
-        return found
+def _run_case(entry: Entry) -> results.CaseResult:
+    start, options = time.monotonic(), entry.options
+    memory_bytes = math.inf if entry.memory_gb is None else entry.memory_gb * 1e9
+    try:
+        with start_worker(entry.case, DEVICES[options.arch], options.all_configs) as worker:
+            session = Session(worker, options.timeout, None)
+            case = results.summarise(entry, search_each_kernel(session, entry.sizes, memory_bytes, entry.accept))
+    except UsageError as error:
+        case = results.not_run(entry, str(error))
+    return case | {"seconds": round(time.monotonic() - start, 1)}
 
 
 def _cpu_seconds() -> float:

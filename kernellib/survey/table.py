@@ -59,6 +59,9 @@ def render(result: dict[str, Any], every_kernel: bool = False) -> Iterator[Rende
     yield table
     for case in cases:
         yield from (Text.assemble((f"{case['name']}: ", "bold"), remark) for remark in _remarks(case))
+    for note in dict.fromkeys(note for case in cases for note in case["notes"]):
+        first, *others = (case["name"] for case in cases if note in case["notes"])
+        yield Text.assemble((f"{first}{f' and {len(others)} more' if others else ''}: ", "bold"), note)
     kernels = [kernel["verdict"] for _, kernel in distinct_kernels(cases)]
     yield Text(f"{counts('case', map(status, cases))} {counts('kernel', iter(kernels))} {result['seconds']:.0f} s.")
 
@@ -97,7 +100,7 @@ def place(where: dict[str, Any]) -> str:
 
 def _remarks(case: CaseResult) -> Iterator[str]:
     if case["accepted"]:
-        return
+        yield f"accepted, as it is clean up to {case['search']['name']}={case['accept']:,}."
     if case["error"]:
         yield case["error"]
     for gap in case["gaps"]:

@@ -30,7 +30,9 @@ def draw_limits(kernels: Sequence[Surveyed], card_gb: float) -> Figure:
 
     n_confirmed = sum(kernel["confirmation"]["status"] == "confirmed" for _, kernel in faulty)
     title = f"{len(faulty)} of {len(kernels)} kernels have a fault within {card_gb:g} GB"
-    title += f", with {n_confirmed or 'none'} confirmed on a GPU so far" if faulty else ""
+    title += f", {n_confirmed or 'none'} confirmed on a GPU" if faulty else ""
+    if n_undecided := sum(kernel["verdict"] == "undecided" for _, kernel in kernels):
+        title += f"; {n_undecided} undecided"
     labels = [f"{case['package'].partition('-')[0]}: {kernel['kernel']}" for case, kernel in faulty]
     labels += [f"{group}, {len(ends)} kernel{'s' * (len(ends) > 1)}" for group, ends in clean.items()]
     figure = new_figure(title, 1.3 + 0.22 * len(labels))
@@ -44,6 +46,9 @@ def draw_limits(kernels: Sequence[Surveyed], card_gb: float) -> Figure:
         axes.text(1.01, line, remark, va="center", size=8, transform=axes.get_yaxis_transform(), parse_math=False)
     for line, (group, ends) in enumerate(clean.items(), len(faulty)):
         axes.barh(line, max(ends), 0.7, color=BLUE if group.startswith(OURS) else GREEN)
+        if early := [end for end in ends if end < 0.9 * max(ends)]:
+            remark = f"{len(early)} are launched only up to {max(early):.2g} GB or less"
+            axes.text(1.01, line, remark, va="center", size=8, transform=axes.get_yaxis_transform())
     axes.set_yticks(range(len(labels)), labels, size=8, parse_math=False)
     axes.set(xlim=(0, card_gb), ylim=(len(labels) - 0.4, -0.6), xlabel="GB that the case's tensors take")
     keys = [

@@ -55,3 +55,20 @@ def hangs(rows):
     safe(rows)
     while rows > 100:
         pass
+
+
+def stops_gradients(rows):
+    torch.set_grad_enabled(False)
+    safe(rows)
+
+
+def trains(rows):
+    (three_kernels if torch.is_grad_enabled() else safe)(rows)
+
+
+def namesakes(rows, width=2**20):
+    import namesake
+
+    x = torch.empty(rows, 2 * width, dtype=torch.float16, device="cuda")
+    narrow_rows[(rows,)](x, width)
+    namesake.narrow_rows[(rows,)](x, 2 * width)

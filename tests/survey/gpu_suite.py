@@ -1,5 +1,8 @@
 """Someone's GPU tests, which know nothing of kernellib. `test_plugin.py` runs them."""
 
+import unittest
+
+import numpy as np
 import pytest
 import torch
 import triton
@@ -82,6 +85,40 @@ def test_good_with_a_helper(x):
 @pytest.mark.xfail(strict=True)
 def test_good_but_for_its_values(x):
     assert torch.allclose(doubled(x), 3 * x)
+
+
+def test_good_by_numpy_and_triton(x):
+    np.testing.assert_allclose(doubled(x).cpu().numpy(), 1.0)
+    triton.testing.assert_close(doubled(x), x + 1)
+    after_the_comparison[(1,)](x)
+
+
+def test_good_to_its_last_line(x):
+    assert doubled(x).sum().item() == pytest.approx(3)
+
+
+class TestInUnittest(unittest.TestCase):
+    def test_good_by_its_methods(self):
+        x = torch.randn(100, device="cuda")
+        self.assertTrue((doubled(x) == 2 * x).all())  # noqa: PT009
+
+    def test_unsure_of_a_shape(self):
+        torch.nonzero(doubled(torch.randn(100, device="cuda")))
+
+
+def test_bad_after_a_subtest(x, subtests):
+    with subtests.test():
+        assert doubled(x).sum().item() > 1
+    unmasked[(1,)](x)
+
+
+def test_unsure_of_a_call_that_was_skipped(x):
+    assert doubled(x).sum().item() > 1 and unmasked[(1,)](x)  # noqa: PT018
+
+
+def test_unsure_that_it_raises(x):
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(doubled(x), x)
 
 
 def test_bad_mask(x):

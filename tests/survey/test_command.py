@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from kernellib.cli import app
 from kernellib.commands import survey as command
-from kernellib.survey import table
+from kernellib.survey import running, table
 
 CASES = Path(__file__).with_name("cases.py")
 SURVEY = """
@@ -19,6 +19,7 @@ enough = { call = "cases.py:three_kernels", sizes = { rows = "1..8k" }, accept =
 regressed = { call = "cases.py:three_kernels", sizes = { rows = "1..8k" }, accept = 1025 }
 stepped = { call = "cases.py:three_kernels", sizes = { rows = "100..8k:100" } }
 too-large = { call = "cases.py:three_kernels", sizes = { rows = "1..8k" }, memory_gb = 6 }
+past-the-card = { call = "cases.py:three_kernels", sizes = { rows = "1..8k" }, memory_gb = 2, accept = 1100 }
 safe = { call = "cases.py:safe", sizes = { rows = "1..1G" }, memory_gb = 141 }
 square = { call = "cases.py:safe", sizes = { rows = "1..1G", width = 128, power = 2 }, memory_gb = 141 }
 "one [size]" = { call = "cases.py:safe", sizes = { rows = 1e3 } }
@@ -92,6 +93,10 @@ def test_only_a_limit_above_the_accepted_size_is_accepted(cases):
     assert statuses == {"enough": "accepted", "regressed": "fault", "unknown": "undecided", "raises": "fault"}
 
 
+def test_the_accepted_size_is_tried_even_beyond_the_memory(cases):
+    assert (table.status(cases["past-the-card"]), cases["past-the-card"]["first_failing"]) == ("fault", {"rows": 1025})
+
+
 def test_what_was_not_checked_is_not_clean(cases):
     assert "unknown range" in cases["unknown"]["kernels"][0]["gaps"][0]["reason"]
     assert cases["nothing"]["verdict"] == "undecided"
@@ -109,7 +114,8 @@ def test_the_table(result):
     assert any(row.startswith("fault rows=2,049 8.6 ") and row.endswith(" narrow_rows") for row in rows)
     assert "one [size] clean 4.2 safe_rows" in rows
     assert "regressed: it fails at rows=1,025, and must be clean up to 1,025." in rows
-    assert rows[-1].startswith("12 cases: 3 clean, 1 accepted, 5 fault, 2 undecided, 1 error. 4 kernels:")
+    assert "enough: accepted, as it is clean up to rows=1,024." in rows
+    assert rows[-1].startswith("13 cases: 3 clean, 1 accepted, 6 fault, 2 undecided, 1 error. 4 kernels:")
 
 
 @pytest.mark.parametrize(
@@ -130,9 +136,32 @@ def test_the_exit_status(file, result, cases, monkeypatch, names, options, statu
 def test_a_case_that_hangs_is_not_accepted_and_stops_no_other(file):
     hanging = file.with_name("hanging.toml")
     hanging.write_text("""[cases]
-    first = { call = "cases.py:safe", sizes = { rows = 8 } }
-    hangs = { call = "cases.py:hangs", sizes = { rows = "1..1k" }, accept = 16, timeout = 2 }
+    hangs = { call = "cases.py:hangs", sizes = { rows = "1..1k" }, accept = 16, timeout = 20 }
     last = { call = "cases.py:safe", sizes = { rows = 8 } }""")
     done = survey(hanging, "--json", "--jobs", 1)
-    assert [table.status(case) for case in json.loads(done.stdout)["cases"]] == ["clean", "undecided", "clean"]
+    assert [table.status(case) for case in json.loads(done.stdout)["cases"]] == ["undecided", "clean"]
     assert done.exit_code == 3
+
+
+def test_no_case_and_no_kernel_hides_another(file):
+    shutil.copy(CASES, file.with_name("namesake.py"))
+    file.with_name("hiding.toml").write_text("""[cases]
+    infers = { call = "cases.py:stops_gradients", sizes = { rows = 8 } }
+    trains = { call = "cases.py:trains", sizes = { rows = 2000 } }
+    namesakes = { call = "cases.py:namesakes", sizes = { rows = "1..8k" } }""")
+    _, trains, namesakes = json.loads(survey(file.with_name("hiding.toml"), "--json", "--jobs", 1).stdout)["cases"]
+    assert trains["verdict"] == "fault"
+    assert limits(namesakes) == {
+        "narrow_rows": ("fault", {"rows": 2049}),
+        "narrow_rows (namesake)": ("fault", {"rows": 1025}),
+    }
+
+
+def test_an_interrupt_keeps_the_cases_that_ended(file, cases, monkeypatch):
+    def interrupt(case):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(running, "_run_case", lambda entry: cases[entry.name])
+    monkeypatch.setattr(command, "_run", lambda entries, jobs: running.run_survey(entries, jobs, interrupt))
+    done = survey(file, "--json", "--jobs", 1, "--only=three", "--only=safe")
+    assert ([case["verdict"] for case in json.loads(done.stdout)["cases"]], done.exit_code) == (["fault", "error"], 130)

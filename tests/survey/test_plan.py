@@ -46,6 +46,8 @@ def test_sizes_and_defaults_as_people_write_them(write):
         (CASE + 'arch = "hopper"', "sm_90"),
         (CASE + "sizes = { n = [1, 9] }", 'a range such as "1..1M"'),
         (CASE + 'sizes = { n = "9..1" }', "reversed"),
+        (CASE + 'sizes = { n = "1-9" }', "write n=1..9"),
+        ('[cases.llama-3.1]\ncall = "k.py:f"', "needs quotes"),
         (CASE + 'sizes = { n = "12x" }', "not a whole number"),
         (CASE + 'sizes = { n = "1..9", m = "1..9" }', "Only one size"),
         (CASE + "accept = 4", "accept needs a size to search"),

@@ -32,11 +32,18 @@ def whole(project):
 
 
 def test_each_test_gets_the_verdict_on_its_launches(whole):
-    assert dict(re.findall(r"^test_gpu.py::test_(\w+) ([A-Z]+(?: [A-Z]+)*)", whole.stdout, re.MULTILINE)) == {
+    assert dict(re.findall(r"^test_gpu.py::\S*test_(\w+) ([A-Z]+(?: [A-Z]+)*)", whole.stdout, re.MULTILINE)) == {
         "good_shape": "PASSED",
         "good_values": "VALUES NOT CHECKED",
         "good_with_a_helper": "VALUES NOT CHECKED",
         "good_but_for_its_values": "VALUES NOT CHECKED",
+        "good_by_numpy_and_triton": "VALUES NOT CHECKED",
+        "good_to_its_last_line": "VALUES NOT CHECKED",
+        "good_by_its_methods": "VALUES NOT CHECKED",
+        "unsure_of_a_shape": "UNDECIDED",
+        "unsure_of_a_call_that_was_skipped": "UNDECIDED",
+        "unsure_that_it_raises": "UNDECIDED",
+        "bad_after_a_subtest": "FAILED",
         "bad_mask": "FAILED",
         "bad_though_expected_to_fail": "FAILED",
         "bad_fixture": "FAILED",
@@ -53,9 +60,9 @@ def test_each_test_gets_the_verdict_on_its_launches(whole):
 def test_each_kernel_has_a_row(whole):
     rows = [" ".join(line.split()) for line in whole.stdout.splitlines()]
     line = SUITE.read_text().splitlines().index("    tl.store(x + tl.arange(0, 128), 1.0)") + 1
-    assert any(re.fullmatch(rf"unmasked fault 4 \S+test_gpu.py:{line} out-of-bounds", row) for row in rows)
-    assert any(row.startswith("after_the_comparison clean 1") for row in rows)
-    assert "4 kernels: 2 clean, 1 fault, 1 undecided." in rows
+    assert any(re.fullmatch(rf"unmasked fault 5 \S+test_gpu.py:{line} out-of-bounds", row) for row in rows)
+    assert any(row.startswith("after_the_comparison clean 2") for row in rows)
+    assert "4 kernels: 1 clean, 1 fault, 2 undecided." in rows
 
 
 def test_values_that_were_not_checked_are_no_pass_in_junit(whole, project):
@@ -74,7 +81,7 @@ def test_values_that_were_not_checked_are_no_pass_in_junit(whole, project):
 def test_the_exit_status(project, options, status):
     done = run(project, "--kernel-audit", *options)
     assert done.returncode == status, done.stdout
-    assert "1 kernel: 1 clean." in done.stdout
+    assert f"1 kernel: 1 {'undecided' if 'made_up' in options else 'clean'}." in done.stdout
 
 
 def test_an_unknown_card_is_refused(project):

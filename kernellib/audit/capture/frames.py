@@ -15,7 +15,7 @@ _MACHINERY = (AUDITOR, f"{Path(torch.__file__).parent}/", f"{Path(triton.__file_
 
 def is_machinery(file: str) -> bool:
     """Whether code in this file only passes the user's calls along."""
-    return file.startswith((*_MACHINERY, *folders("cutlass", "tvm_ffi")))
+    return file.startswith((*_MACHINERY, *folders("cutlass", "tvm_ffi", "_pytest")))
 
 
 def folders(*packages: str) -> list[str]:

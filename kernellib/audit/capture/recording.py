@@ -45,6 +45,8 @@ class Recording:
 
     on_launch: Callable[[Captured], Sequence[Write]]
     all_configs: bool = False
+    # For each kernel's name, the module of the first kernel that had it.
+    modules: dict[str, str] = field(default_factory=dict)
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     draws_read: list[Draw] = field(default_factory=list)
@@ -58,6 +60,10 @@ class Recording:
         """A negative number frees."""
         self.live_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+    def name_kernel(self, name: str, module: str) -> str:
+        """A name such as `_fwd_kernel` repeats within a library, and one kernel must not hide another."""
+        return name if self.modules.setdefault(name, module) == module else f"{name} ({module})"
 
     def note(self, text: str) -> None:
         if text not in self.notes:

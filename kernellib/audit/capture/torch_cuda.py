@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from kernellib.audit.capture import recording
+from kernellib.audit.capture import host_reads, recording
 from kernellib.audit.devices import Device
 
 _RealGenerator = torch.Generator
@@ -98,7 +98,6 @@ def install(device: Device) -> None:
         "is_current_stream_capturing": False,
         "device_count": 1,
         "current_device current_device_index _exchange_device _maybe_exchange_device initial_seed": 0,
-        "memory_allocated max_memory_allocated memory_reserved max_memory_reserved": 0,
         "get_device_properties": properties,
         "get_device_name": device.name,
         "get_device_capability": device.capability,
@@ -110,6 +109,8 @@ def install(device: Device) -> None:
     }
     stand_ins = {name: _always(value) for names, value in answers.items() for name in names.split()}
     stand_ins |= dict.fromkeys(("device", "device_of", "device_index", "stream", "graph"), _Context)
+    for counter in ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"):
+        stand_ins[counter] = lambda *args, **kwargs: host_reads.not_checked(0)
     stand_ins |= {"Stream": _Stream, "ExternalStream": _Stream, "Event": _Event, "CUDAGraph": _Graph}
     stand_ins |= {"default_generators": (generator,), "current_accelerator": _always(torch.device("cuda"))}
     for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):

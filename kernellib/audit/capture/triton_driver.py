@@ -13,7 +13,7 @@ from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 
-from kernellib.audit.capture import launching, memory, triton_autotune
+from kernellib.audit.capture import launching, memory, recording, triton_autotune
 from kernellib.audit.capture.frames import launch_line
 from kernellib.audit.capture.triton_arguments import Arguments
 from kernellib.audit.devices import Device
@@ -102,7 +102,8 @@ class _Launcher:
             arguments = Arguments(self.source, metadata, values, math.prod(grid))
             parameters, names = arguments.pack(ptx), tuple(arguments.names)
             block, cluster = (32 * metadata.num_warps, 1, 1), (metadata.num_ctas, 1, 1)
-            launch = Launch(metadata.name, ptx, grid, block, parameters, names, (), launch_line(), cluster)
+            name = recording.current().name_kernel(metadata.name, self.source.fn.__module__)
+            launch = Launch(name, ptx, grid, block, parameters, names, (), launch_line(), cluster, metadata.name)
             launch = replace(launch, tensor_maps=tuple(arguments.tensor_maps))
             variant = f"{metadata.name} {metadata.num_warps} {arguments.variant}"
             effects = launching.submit(launch, arguments.tensors, variant, trial.config)
