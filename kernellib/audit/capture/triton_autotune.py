@@ -36,7 +36,7 @@ def install() -> None:
         run, outer = recording.current(), trial()
         if outer.config is not None and not run.all_configs:
             run.note(
-                "Only the first autotune configuration was audited; --all-configs, or all_configs, audits them all."
+                "Only the first autotune configuration was audited; --all-configs audits them all."
             )
             return [math.inf] * 3
         # The winner is launched afterwards in any case, so here it need only compile.
