@@ -35,9 +35,7 @@ def install() -> None:
     def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         run, outer = recording.current(), trial()
         if outer.config is not None and not run.all_configs:
-            run.note(
-                "Only the first autotune configuration was audited; --all-configs audits them all."
-            )
+            run.note("Only the first autotune configuration was audited; --all-configs audits them all.")
             return [math.inf] * 3
         # The winner is launched afterwards in any case, so here it need only compile.
         _trial.set(replace(outer, config=str(config), compile_only=outer.config is None))

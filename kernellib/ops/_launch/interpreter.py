@@ -9,7 +9,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
@@ -28,18 +27,15 @@ TORCH_TYPES = {
 _one_at_a_time = threading.Lock()
 _triton_binary_op = interpreter.InterpreterBuilder.binary_op
 _triton_dot = interpreter.InterpreterBuilder.create_dot
+_triton_patch_tensor = interpreter._patch_lang_tensor
 _interpreted = cache(interpreter.InterpretedFunction)
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords: object) -> None:
-    if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
-        raise RuntimeError(
-            f"Triton {triton.__version__}'s interpreter cannot run loops with numpy {np.__version__}; "
-            "upgrade to Triton 3.9 to run the 'triton' back end on CPU tensors"
-        )
     # Like a GPU, masked lanes and unselected branches compute infinities and NaN without complaint.
     with _one_at_a_time, ExitStack() as patches, np.errstate(all="ignore"):
         patches.enter_context(patch.object(JITFunction, "__call__", _call_nested))
+        patches.enter_context(patch.object(interpreter, "_patch_lang_tensor", _patch_tensor))
         patches.enter_context(patch.object(interpreter, "_convert_float", _convert_float))
         patches.enter_context(patch.object(interpreter.InterpreterBuilder, "binary_op", _binary_op))
         patches.enter_context(patch.object(interpreter.InterpreterBuilder, "create_dot", _dot))
@@ -59,6 +55,12 @@ def _call_nested(function: Any, *arguments: object, **keywords: object) -> objec
 
 def _as_method(tensor: object, function: Any, *arguments: object, **keywords: object) -> object:
     return function(tensor, *arguments, **keywords)
+
+
+def _patch_tensor(tensor: type, scope: Any) -> None:
+    """For a loop's bound, Triton 3.6 calls `int` on an array of one element, which numpy refuses from 2.4 on."""
+    _triton_patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
 
 def _binary_op(builder: object, *operands: object) -> object:
