@@ -155,6 +155,7 @@ def _main(
     if not torch.cuda.is_available() or not shutil.which("compute-sanitizer"):
         raise typer.BadParameter("Confirming needs a GPU, and compute-sanitizer on the PATH.")
     card = machine(()) | {"gigabytes": torch.cuda.mem_get_info()[0] / 1e9}
+    print(f"{card['gigabytes']:.0f} GB of the {card['device']} are free.", flush=True)
     try:
         confirm(read_plan(locate(file)), json.loads(result.read_text(encoding="utf-8")), out, most, seconds, card)
     except (UsageError, json.JSONDecodeError) as error:
