@@ -25,13 +25,10 @@ def check_close(what: str, result: torch.Tensor, reference: torch.Tensor, tolera
         raise WrongResultError(f"{what} is off by {error:.1e} of the reference's norm; the limit is {tolerance:.0e}")
 
 
-def current(family: str, device: str, **options: Any) -> dict[str, Any] | None:
-    """For a notebook: measured now on a GPU, or else stored. None if the family has never been measured."""
+def current(family: str, device: str, **options: Any) -> dict[str, Any]:
+    """For a notebook: measured now on a GPU, or else stored."""
     if device == "cuda":
         return importlib.import_module(f"kernellib.bench.{family}").run(**options)
-    if family not in stored.names():
-        print(f"No GPU is in use and no measurement is stored. `kernellib bench {family}` takes one.")
-        return None
     result = stored.load(family)
     print(f"No GPU is in use, so these are stored results from an {result['device']}.")
     return result

@@ -1,6 +1,5 @@
 """The process that compute-sanitizer watches: it runs one case just below a kernel's threshold, and then at it."""
 
-import gc
 import json
 import sys
 from dataclasses import dataclass
@@ -53,7 +52,6 @@ class Watch:
     def run_side(self, side: str) -> dict[str, Any]:
         case, sizes = find_case(self._trial.call, self._trial.sides[side])
         self.launches, error = self._least, None
-        gc.collect()  # A cycle may hold the other side's tensors, and the card has no room for both.
         try:
             case.load()(**sizes)
             torch.cuda.synchronize()
