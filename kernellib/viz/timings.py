@@ -31,7 +31,7 @@ def draw_speed(rows: Sequence[Row], device: str) -> Figure:
     ratios = {n: speed_up(row) for n, row in enumerate(rows) if row["peers_us"]}
     _mark_kernels(axes, rows, lambda row, time: row["floor_us"] / time, ratios)
     axes.axvline(1, color=INK, linewidth=0.8)
-    axes.set(xlabel="the floor (bytes that must move, at the card's copy rate) over the time taken")
+    axes.set(xlabel="the floor (bytes that must move, at the card's measured rate) over the time taken")
     axes.set_xlim(left=0)
     axes.xaxis.set_major_formatter("{x:.0%}")
     figure.legend(loc="outside lower center", ncols=4)

@@ -54,6 +54,10 @@ def sample(rows: int, vocabulary: int) -> None:
     sampling.sample(data(rows, vocabulary), top_k=50, top_p=0.9)
 
 
+def sample_top_p(rows: int, vocabulary: int) -> None:
+    sampling.sample(data(rows, vocabulary), top_p=0.9)
+
+
 def renormalise(rows: int, vocabulary: int) -> None:
     sampling.top_p_renorm_probs(data(rows, vocabulary, dtype=torch.float32), 0.9)
 
