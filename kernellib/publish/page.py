@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -20,9 +21,11 @@ class Body:
 
 
 class _Exporter(HTMLExporter):
+    folder: Path | None = None
+
     @jinja2.pass_context
     def markdown2html(self, context: Any, source: str) -> str:
-        return to_html(source, context.get("cell", {}).get("attachments"))
+        return to_html(source, context.get("cell", {}).get("attachments"), self.folder)
 
 
 def render(run: Run) -> Body:
@@ -34,6 +37,7 @@ def render(run: Run) -> Body:
             if cell.cell_type == "code" and cell.execution_count is None:
                 cell.metadata.tags.append("not-run")
     exporter = _Exporter(template_name="basic", exclude_input_prompt=True, exclude_output_prompt=True)
+    exporter.folder = run.folder
     cells = BeautifulSoup(exporter.from_notebook_node(notebook)[0], "html.parser")
     for cell in cells.select(".celltag_failed-here"):
         cell["id"] = "failure"

@@ -2,6 +2,8 @@
 
 import html
 import re
+from pathlib import Path
+from typing import Any
 
 from latex2mathml.converter import convert
 from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
@@ -22,8 +24,9 @@ class _Renderer(IPythonRenderer):
         return super().link(text, re.sub(r"^(?:\./)?([^/:]+)\.ipynb(?=#|$)", r"\1.html", url), title)
 
 
-def to_html(markdown: str, attachments: dict[str, dict[str, str]] | None = None) -> str:
-    renderer = _Renderer(escape=False, exclude_anchor_links=True, attachments=attachments)
+def to_html(markdown: str, attachments: dict[str, dict[str, str]] | None = None, folder: Path | None = None) -> str:
+    pictures: dict[str, Any] = {"embed_images": True, "path": str(folder)} if folder else {}
+    renderer = _Renderer(escape=False, exclude_anchor_links=True, attachments=attachments, **pictures)
     return MarkdownWithMath(renderer=renderer).render(markdown)
 
 

@@ -35,6 +35,8 @@ class Run:
     # What went wrong, and the index of the cell where it did. A process that never started has no such cell.
     failure: str | None = None
     failed_cell: int | None = None
+    # Where the pictures that its Markdown names are.
+    folder: Path | None = None
 
 
 def run_all(jobs: Mapping[Path, Mapping[str, object]]) -> list[Run]:
@@ -87,7 +89,7 @@ def _run(path: Path, parameters: Mapping[str, object], **control: Any) -> Run:
             death = error
         notebook = remove_error_markers(nbformat.read(executed, as_version=4))
     device = _gpu(parameters) or f"CPU ({platform.machine()})"
-    return Run(path.stem, notebook, device, _versions(), *_failure(notebook.cells, death))
+    return Run(path.stem, notebook, device, _versions(), *_failure(notebook.cells, death), path.parent)
 
 
 def _failure(cells: list[Any], death: RuntimeError | None) -> tuple[str | None, int | None]:

@@ -33,8 +33,8 @@ class Summary:
         A figure's title states its conclusion, so that is the finding. Failing that, the opening sentence is.
         """
         cells, timing = run.notebook.cells, run.notebook.metadata.papermill
-        markdown = [cell.source for cell in cells if cell.cell_type == "markdown"]
-        prose = BeautifulSoup("".join(map(to_html, markdown)), "html.parser")
+        markdown = [to_html(cell.source, cell.get("attachments")) for cell in cells if cell.cell_type == "markdown"]
+        prose = BeautifulSoup("".join(markdown), "html.parser")
         picture, conclusion = _cover(cells)
         opening = re.split(r"(?<=[.!?]) ", " ".join(prose.p.text.split()))[0] if prose.p else ""
         return cls(

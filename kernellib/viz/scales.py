@@ -97,7 +97,8 @@ def draw_round_trip(scales: NDArray, tiled: NDArray, recovered: NDArray) -> Figu
     """`tiled` is [Mp, Kp]: the flat result, cut into lines of a padded row's length. Its zeros are padding."""
     same = int((scales == recovered).sum())
     shapes = [f"{len(values):,} x {values.shape[1]}" for values in (scales, tiled)]
-    title = f"{shapes[0]} scales are padded to {shapes[1]} and tiled, and {same:,} come back"
+    count = f"all {same:,}" if same == scales.size else f"only {same:,}"
+    title = f"{shapes[0]} scales are padded to {shapes[1]} and tiled, and {count} come back"
     figure = new_figure(title, 4.0)
     panels = figure.subplots(1, 3, sharey=True)
     stages = {"Quantised": scales, "Shuffled and tiled": tiled, "Recovered": recovered}

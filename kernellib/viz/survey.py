@@ -29,7 +29,8 @@ def draw_limits(kernels: Sequence[Surveyed], card_gb: float) -> Figure:
         clean[f"{OURS}: {case['name']}" if case["package"] == OURS else case["package"]].append(kernel["gigabytes"])
 
     n_confirmed = sum(kernel["confirmation"]["status"] == "confirmed" for _, kernel in faulty)
-    title = f"{len(faulty)} of {len(kernels)} kernels have a fault within {card_gb:g} GB"
+    n_theirs = sum(case["package"] != OURS for case, _ in kernels)
+    title = f"{len(faulty)} of {n_theirs} kernels have a fault within {card_gb:g} GB"
     title += f", {n_confirmed or 'none'} confirmed on a GPU" if faulty else ""
     if n_undecided := sum(kernel["verdict"] == "undecided" for _, kernel in kernels):
         title += f"; {n_undecided} undecided"
@@ -72,7 +73,11 @@ def draw_sizes(kernels: Sequence[Surveyed], card_gb: float) -> Figure:
         if kernel["faults"]:
             names[size, kernel["gigabytes"]] = case["name"]
 
-    title = f"The first failing sizes run from {min(names)[0]:,} to {max(names)[0]:,}" if names else "No kernel fails"
+    title = (
+        f"The first fault takes only {min(gigabytes for _, gigabytes in names):.3g} GB to reach"
+        if names
+        else "No kernel fails"
+    )
     figure = new_figure(title, 4.8)
     axes = figure.subplots()
     axes.axhline(card_gb, color=PALE, linewidth=8, zorder=0)

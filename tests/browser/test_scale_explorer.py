@@ -109,6 +109,14 @@ def test_arrow_keys_cross_words_tiles_and_bands(open_explorer):
         check(explorer, DOWN, row, column)
 
 
+def test_a_half_typed_size_does_not_move_the_selection(open_explorer):
+    explorer = open_explorer()
+    explorer.locator("[name=column]").fill("80")
+    for typed in ("1", "12", "128"):
+        explorer.locator("[name=columns]").fill(typed)
+    expect(explorer.locator("[name=column]")).to_have_value("80")
+
+
 def test_what_is_typed_is_brought_into_range(open_explorer):
     explorer = open_explorer()
     for name, typed, kept in [

@@ -97,3 +97,10 @@ def test_the_watch_notices_an_error_and_a_request(watch, tmp_path):
     assert {"missing is not defined", picture} <= set(watch.complaints)
     watch.close()
     watch.complaints.clear()
+
+
+def test_a_half_typed_padding_does_not_move_the_slot(site, watch):
+    explorer = watch.open((site / "index.html").as_uri()).locator(".kl-explorer")
+    for typed in ("4000", "1"):
+        explorer.locator("[name=padding]").fill(typed)
+    expect(explorer.locator("[name=index]")).to_have_value("3971")

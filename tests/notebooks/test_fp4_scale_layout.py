@@ -7,8 +7,8 @@ from kernellib.publish.running import execute, find
 @pytest.mark.parametrize(
     ("parameters", "finding"),
     [
-        ({}, "2,880 x 90 scales are padded to 2,944 x 92 and tiled, and 259,200 come back"),
-        ({"rows": 160, "columns": 7}, "160 x 7 scales are padded to 256 x 8 and tiled, and 1,120 come back"),
+        ({}, "2,880 x 90 scales are padded to 2,944 x 92 and tiled, and all 259,200 come back"),
+        ({"rows": 160, "columns": 7}, "160 x 7 scales are padded to 256 x 8 and tiled, and all 1,120 come back"),
     ],
     ids=["default", "small"],
 )

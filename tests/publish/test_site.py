@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from bs4 import BeautifulSoup
 from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
@@ -76,3 +78,11 @@ def test_prose_has_its_sections_links_and_maths(tmp_path):
     assert [link["href"] for link in page.select(".sections a")] == [f"#{anchor}" for anchor in anchors]
     assert [link["href"] for link in page.select("main a")] == ["02_b.html#The-fix", "https://example.org/x.ipynb"]
     assert (page.main.code.text, page.math.text) == ("a_1_2", "a<b")
+
+
+def test_pictures_in_markdown_are_embedded(tmp_path):
+    (tmp_path / "beside.png").write_bytes(b"png")
+    attached = new_markdown_cell("![b](attachment:b.png)", attachments={"b.png": {"image/png": "BBBB"}})
+    with_pictures = replace(run("a", "# A\n\n![a](beside.png)", attached), folder=tmp_path)
+    page = publish(tmp_path, with_pictures)["a"]
+    assert [it["src"] for it in page.select("main img")] == ["data:image/png;base64,cG5n", "data:image/png;base64,BBBB"]
