@@ -1,6 +1,7 @@
 """Argument checks that every family shares. Each error names the argument, what came and what would work."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ HALF_TYPES = (torch.bfloat16, torch.float16)
 FLOAT_TYPES = (*HALF_TYPES, torch.float32)
 INDEX_TYPES = (torch.int32, torch.int64)
 MAX_GRID_X = 2**31 - 1
+
+
+def is_whole(value: object) -> bool:
+    """NumPy's integers count, and True does not."""
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 def check_is_tensor(name: str, value: object) -> None:

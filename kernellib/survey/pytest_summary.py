@@ -12,7 +12,7 @@ from rich.text import Text
 from kernellib.audit.auditing import Options
 from kernellib.audit.runs import Run
 from kernellib.survey.results import VERDICTS
-from kernellib.survey.table import WIDTH_IN_A_FILE, counts, place
+from kernellib.survey.table import WIDTH_IN_A_FILE, counts, first_and_count, place
 
 NOT_CHECKED, UNDECIDED = "values not checked", "undecided"
 Row = dict[str, Any]
@@ -80,8 +80,8 @@ class Summary:
         tests: dict[str, list[str]] = defaultdict(list)
         for test, reason in self._undecided_tests:
             tests[reason].append(test)
-        for reason, (first, *others) in tests.items():
-            write(f"{first}{f' and {len(others)} more' if others else ''}: {reason}")
+        for reason, names in tests.items():
+            write(f"{first_and_count(names)}: {reason}")
 
     def _worst(self) -> list[Row]:
         """Each kernel's worst launch, the worst kernel first."""

@@ -60,10 +60,14 @@ def render(result: dict[str, Any], every_kernel: bool = False) -> Iterator[Rende
     for case in cases:
         yield from (Text.assemble((f"{case['name']}: ", "bold"), remark) for remark in _remarks(case))
     for note in dict.fromkeys(note for case in cases for note in case["notes"]):
-        first, *others = (case["name"] for case in cases if note in case["notes"])
-        yield Text.assemble((f"{first}{f' and {len(others)} more' if others else ''}: ", "bold"), note)
+        names = [case["name"] for case in cases if note in case["notes"]]
+        yield Text.assemble((f"{first_and_count(names)}: ", "bold"), note)
     kernels = [kernel["verdict"] for _, kernel in distinct_kernels(cases)]
     yield Text(f"{counts('case', map(status, cases))} {counts('kernel', iter(kernels))} {result['seconds']:.0f} s.")
+
+
+def first_and_count(names: Sequence[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more" if len(names) > 1 else names[0]
 
 
 def counts(noun: str, verdicts: Iterator[str]) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernellib.ops._checks import check_is_tensor
+from kernellib.ops._checks import check_is_tensor, is_whole
 from kernellib.ops._launch.operation import Operation, Plan, do_nothing
 from kernellib.ops.fp4 import _reference
 from kernellib.ops.fp4._layout import (
@@ -16,7 +16,6 @@ from kernellib.ops.fp4._layout import (
     check_scale_block,
     check_scale_type,
     is_padded_by_expert,
-    is_whole,
     padded,
     shuffle_block,
     uses_reference,

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from enum import IntEnum
-from numbers import Integral
 
 import torch
 from torch import Tensor
 
-from kernellib.ops._checks import check_is_tensor
+from kernellib.ops._checks import check_is_tensor, is_whole
 from kernellib.ops._launch.operation import choose_backend
 
 SCALE_TYPES = (torch.uint8, torch.bfloat16)
@@ -22,11 +21,6 @@ class SfLayout(IntEnum):
     layout_128x4 = 0
     layout_8x4 = 1
     layout_linear = 2
-
-
-def is_whole(value: object) -> bool:
-    """NumPy's integers count, and True does not."""
-    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 def padded(rows: int, columns: int, tile_rows: int = TILE_ROWS) -> tuple[int, int]:

@@ -1,12 +1,11 @@
 """A routing call, as every back end receives it, and what makes it valid."""
 
-from numbers import Integral
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernellib.ops._checks import FLOAT_TYPES, TensorChecks, check_is_tensor
+from kernellib.ops._checks import FLOAT_TYPES, TensorChecks, check_is_tensor, is_whole
 
 MAX_EXPERTS = 1024
 ID_TYPES = (torch.int32, torch.int64, torch.uint32)
@@ -30,23 +29,18 @@ class Options(NamedTuple):
     bias_name: str  # The libraries differ in it, and an error must use the caller's.
 
 
-def _is_whole(value: object) -> bool:
-    """NumPy's integers count, and True does not."""
-    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
-
-
 def check_sizes(logits: Tensor, topk: int, groups: int, kept_groups: int) -> None:
     """Checked at every call, because the outputs are allocated from these, and 4.0 would find the plan of 4."""
     check_is_tensor("gating_output", logits)
     if logits.ndim != 2 or not 1 <= logits.shape[1] <= MAX_EXPERTS:
         raise ValueError(f"gating_output has shape {list(logits.shape)}; expected [N, E] with 1 <= E <= {MAX_EXPERTS}")
     experts = logits.shape[1]
-    if not _is_whole(groups) or groups < 1 or experts % int(groups):
+    if not is_whole(groups) or groups < 1 or experts % int(groups):
         raise ValueError(f"num_expert_group is {groups!r}; expected a divisor of the {experts} experts, or 1 for none")
-    if not _is_whole(kept_groups) or not 1 <= kept_groups <= groups:
+    if not is_whole(kept_groups) or not 1 <= kept_groups <= groups:
         raise ValueError(f"topk_group is {kept_groups!r}; expected a whole number from 1 to num_expert_group={groups}")
     candidates = experts // int(groups) * int(kept_groups)
-    if not _is_whole(topk) or not 1 <= topk <= candidates:
+    if not is_whole(topk) or not 1 <= topk <= candidates:
         raise ValueError(f"topk is {topk!r}; expected a whole number from 1 to {candidates}, the experts to pick from")
 
 

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
+
+from kernellib.ops._checks import is_whole
 
 HEAD_SIZES = (64, 128, 256)
 DTYPES = {"float16": torch.float16, "half": torch.float16, "bfloat16": torch.bfloat16}
@@ -52,7 +54,7 @@ def refuse_lacking(method: str, given: Mapping[str, object], lacking: Lacking) -
 
 
 def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+    if not is_whole(value) or not least <= int(value) <= most:
         limits = f"at least {least}" if most == math.inf else f"from {least} to {most:,}"
         raise ValueError(f"{name} is {value!r}; expected a whole number, {limits}")
     return int(value)

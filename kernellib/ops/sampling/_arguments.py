@@ -1,13 +1,13 @@
 """What a sampling call is made of, and its checks."""
 
 import math
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kernellib.ops._checks import FLOAT_TYPES, INDEX_TYPES, TensorChecks, check_indices_below
+from kernellib.ops._checks import FLOAT_TYPES, INDEX_TYPES, TensorChecks, check_indices_below, is_whole
 
 # A row has at most 1,024 blocks, and a block must fit one program of the summary, which holds 4,096 tokens.
 MAX_VOCABULARY = 2**22
@@ -102,7 +102,7 @@ def _split(name: str, value: object) -> tuple[Tensor | None, float]:
 
 
 def _whole(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if not is_whole(value):
         raise ValueError(f"{name} is {value!r}; expected a whole number, or a tensor of them")
     return int(value)
 

@@ -54,9 +54,8 @@ def shape_of(values: Tensor, is_logits: bool, tile_tokens: int = SWEEP_TOKENS, w
 
 
 def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
-    shape = shape_of(call.values, options.is_logits, SWEEP_TOKENS, SWEEP_WARPS)
-    (rows, vocabulary), outputs = call.values.shape, len(call.tokens)
-    list_size = triton.cdiv(vocabulary, shape.block) + shape.shortlist
+    shape = shape_of(call.values, options.is_logits)
+    rows, outputs, list_size = len(call.values), len(call.tokens), _list_size(call.values, shape)
     # Each program needs a list. With many draws from few rows, this keeps the lists to half of the input.
     programs = max(1, min(outputs, call.values.nbytes // (2 * list_size * torch.int32.itemsize)))
     words = [0 if each is None or len(each) == 1 else each.stride(0) for each in (call.seed, call.offset)]
@@ -111,8 +110,7 @@ def _plan_proposals(call: DrawTensors, options: DrawOptions, fixed: dict[str, An
 
 def plan_rewrite(call: RewriteTensors, options: RewriteOptions) -> Plan:
     shape = shape_of(call.values, options.is_logits)
-    rows, vocabulary = call.values.shape
-    list_size = triton.cdiv(vocabulary, shape.block) + shape.shortlist
+    rows, list_size = len(call.values), _list_size(call.values, shape)
     summarise = _plan_summary(call, shape, spreads_nan=options.result == "softmax")
     strides = Strides(*map(_stride, call[1:5]))
     find_cuts = bind(cut_kernel, call.values.device, (rows,), STRIDES=strides, **_sweep_arguments(call.values, shape))
@@ -169,6 +167,11 @@ def _bind_to_chunks(kernel: Any, call: DrawTensors | RewriteTensors, shape: Shap
 def _sweep_arguments(values: Tensor, shape: Shape) -> dict[str, Any]:
     sizes = {"strides": values.stride(), "vocabulary": values.shape[1], "SHAPE": shape}
     return sizes | {"num_warps": shape.warps, "num_stages": 1, "maxnreg": SWEEP_REGISTERS}
+
+
+def _list_size(values: Tensor, shape: Shape) -> int:
+    """Room for each block's number, and for a shortlist."""
+    return triton.cdiv(values.shape[1], shape.block) + shape.shortlist
 
 
 def _stride(tensor: Tensor | None) -> int | None:
