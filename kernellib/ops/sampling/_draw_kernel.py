@@ -1,5 +1,7 @@
 """Draw a token from a summarised row, and draw again among likelier ones for as long as a filter refuses it."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -24,6 +26,15 @@ from kernellib.ops.sampling._shortlist import cut_among, draw_among, gather
 
 # Stands for infinity. Against infinity itself, LLVM tests the float's bits with a wrap, which the auditor must doubt.
 MAX_TOTAL = tl.constexpr(3e38)
+
+
+class Filters(NamedTuple):
+    """One row's. A `top_k` of the vocabulary's size, a `top_p` of 1 and a `min_p` of 0 keep every token."""
+
+    top_k: tl.tensor
+    top_p: tl.tensor
+    min_p: tl.tensor
+    is_greedy: tl.tensor
 
 
 @triton.jit
@@ -71,6 +82,41 @@ def draw(
     return token
 
 
+@triton.jit
+def draw_filtered(
+    row: Row,
+    masses: tl.tensor,
+    total: tl.tensor,
+    filters: Filters,
+    proposals: tl.tuple,
+    stream: tl.tuple,
+    TOP_K_FIRST: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """A token that every filter keeps: from the shortlist or the proposals if they have one, or else from `draw`."""
+    k, top_p, min_p, is_greedy = filters
+    token, pivot, min_p_pivot, is_drawn = -1, nothing(SHAPE), min_p_cut(row, min_p, SHAPE), False
+    if k < row.vocabulary:
+        pivot = rough_top_k_cut(row, k, SHAPE)
+    # Only here is the exact cut needed: top-p is a share of the mass that top-k keeps.
+    if TOP_K_FIRST and (k < row.vocabulary) & (top_p < 1):
+        if 2 * k <= SHAPE.shortlist:
+            tokens, values, is_drawn = gather(row, pivot, SHAPE)
+            uniform, _ = uniforms(stream, tl.zeros([], tl.int32))
+            cut, _ = cut_among(row, values, k, top_p, SHAPE)
+            token = draw_among(row, tokens, values, tl.maximum(cut, min_p_pivot), uniform, SHAPE)
+        if not is_drawn:
+            pivot, total = exact_cut(row, pivot, k, INFINITY, SHAPE)
+    budget = budget_of(top_p, total if TOP_K_FIRST or SHAPE.is_logits else 1.0)
+    pivot = tl.maximum(pivot, min_p_pivot)
+    if proposals is not None:
+        token = tl.where(is_greedy, -1, first_kept(proposals, pivot, budget))
+        is_drawn = token >= 0
+    if not is_drawn:
+        token = draw(row, masses, pivot, k, budget, is_greedy, stream, SHAPE)
+    return token
+
+
 @triton.jit(
     do_not_specialize=["temperature", "top_k", "top_p", "min_p", "seed", "offset", "n_rows", "n_outputs", "n_slices"]
 )
@@ -108,8 +154,7 @@ def draw_kernel(
         output = program + step * tl.num_programs(0).to(tl.int64)
         index, token = row_of(indices_ptr, output, STRIDES.indices), -1
         if (index >= 0) & (index < n_rows):
-            if proposals_ptr is not None:
-                proposals = load_proposals(proposals_ptr, output, n_slices)
+            proposals = None if proposals_ptr is None else load_proposals(proposals_ptr, output, n_slices)
             row_temperature = tl.cast(parameter(temperature, index, STRIDES.temperature), tl.float32)
             scale = scale_of(row_temperature)
             maxima, top, masses = load_summary(summary_ptr + index * (2 * n_blocks), vocabulary, scale, SHAPE)
@@ -123,9 +168,12 @@ def draw_kernel(
                 scale,
             )
             is_greedy = not (row_temperature > 0)
-            k = tl.where(is_greedy, vocabulary, top_k_of(top_k, index, vocabulary, STRIDES.top_k))
-            p = tl.cast(parameter(top_p, index, STRIDES.top_p), tl.float32)
-            share = tl.cast(parameter(min_p, index, STRIDES.min_p), tl.float32)
+            filters = Filters(
+                tl.where(is_greedy, vocabulary, top_k_of(top_k, index, vocabulary, STRIDES.top_k)),
+                tl.cast(parameter(top_p, index, STRIDES.top_p), tl.float32),
+                tl.cast(parameter(min_p, index, STRIDES.min_p), tl.float32),
+                is_greedy,
+            )
             stream = (
                 word_of(seed_ptr, seed, output, STRIDES.seed),
                 word_of(offset_ptr, offset, output, STRIDES.offset),
@@ -133,25 +181,7 @@ def draw_kernel(
             )
             total = tl.sum(masses)
             if (total > 0) & (total < MAX_TOTAL):
-                pivot, min_p_pivot, is_drawn = nothing(SHAPE), min_p_cut(row, share, SHAPE), False
-                if k < vocabulary:
-                    pivot = rough_top_k_cut(row, k, SHAPE)
-                # Only here is the exact cut needed: top-p is a share of the mass that top-k keeps.
-                if TOP_K_FIRST and (k < vocabulary) & (p < 1):
-                    if 2 * k <= SHAPE.shortlist:
-                        tokens, values, is_drawn = gather(row, pivot, SHAPE)
-                        uniform, _ = uniforms(stream, tl.zeros([], tl.int32))
-                        cut, _ = cut_among(row, values, k, p, SHAPE)
-                        token = draw_among(row, tokens, values, tl.maximum(cut, min_p_pivot), uniform, SHAPE)
-                    if not is_drawn:
-                        pivot, total = exact_cut(row, pivot, k, INFINITY, SHAPE)
-                budget = budget_of(p, total if TOP_K_FIRST or SHAPE.is_logits else 1.0)
-                pivot = tl.maximum(pivot, min_p_pivot)
-                if proposals_ptr is not None:
-                    token = tl.where(is_greedy, -1, first_kept(proposals, pivot, budget))
-                    is_drawn = token >= 0
-                if not is_drawn:
-                    token = draw(row, masses, pivot, k, budget, is_greedy, stream, SHAPE)
+                token = draw_filtered(row, masses, total, filters, proposals, stream, TOP_K_FIRST, SHAPE)
         tl.store(tokens_ptr + output, tl.maximum(token, 0))
         if valid_ptr is not None:
             tl.store(valid_ptr + output, token >= 0)
