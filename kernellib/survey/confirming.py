@@ -28,12 +28,12 @@ from kernellib.survey.plan import Entry, locate, read_plan
 Fault = tuple[dict[str, Any], dict[str, Any]]
 
 # Without the first option, cuda-bindings' probes for newer driver functions count as errors. The second makes an
-# invalid access fail the next synchronisation, which is how the two sides are told apart.
+# invalid access fail the next synchronisation, so that a side which makes one cannot pass for having run well.
 _SANITIZER = (
     "compute-sanitizer --report-api-errors no --destroy-on-device-error context --padding 65536 --print-limit 1"
 )
 _CONTEXT_GB = 3
-_SECONDS_EACH = 150
+_SECONDS_EACH = 180
 
 
 def choose(result: dict[str, Any], most: int) -> list[Fault]:
@@ -77,11 +77,11 @@ def plan_trial(entry: Entry, case: dict[str, Any], kernel: dict[str, Any]) -> Tr
 
 def judge(trial: Trial, kind: str, output: str) -> dict[str, Any]:
     """Confirmed only if the smaller size ran well, and at the threshold this very kernel failed as was predicted."""
-    said = {it["side"]: it for it in map(json.loads, re.findall(f"{MARK}(.*)", output))}
+    said = _outcomes(output)
     report = re.search(r"(Invalid __global__ .*)\n=+\s+at (.*)", output)
     below, at = said.get("below"), said.get("at")
     evidence = f"{report[1]} at {report[2]}" if report else (at or below or {}).get("error") or output.strip()[-300:]
-    if "below" in trial.sides and (below is None or below["error"]):
+    if "below" in trial.sides and not _ran_well(below):
         status = "contradicted" if report else "unconfirmed"
     elif kind != "grid-limit" and report:
         # The process may die of the access before it can speak, as when a tensor is freed.
@@ -95,15 +95,33 @@ def judge(trial: Trial, kind: str, output: str) -> dict[str, Any]:
     return {"status": status, "method": "compute-sanitizer", "evidence": evidence.strip()}
 
 
+def _outcomes(output: str) -> dict[str, dict[str, Any]]:
+    return {it["side"]: it for it in map(json.loads, re.findall(f"{MARK}(.*)", output))}
+
+
+def _ran_well(outcome: dict[str, Any] | None) -> bool:
+    return outcome is not None and not outcome["error"]
+
+
 def _run(trial: Trial, kind: str, seconds: float) -> dict[str, Any]:
+    """Each side has a process of its own, so that memory which the first still holds cannot starve the second."""
+    output, deadline = "", time.monotonic() + seconds
+    for side in trial.sides:
+        output += _under_sanitizer(trial, side, max(deadline - time.monotonic(), 1))
+        if not _ran_well(_outcomes(output).get(side)):
+            break
+    return judge(trial, kind, output)
+
+
+def _under_sanitizer(trial: Trial, side: str, seconds: float) -> str:
     # A CuTe DSL kernel's symbol is not its name.
     only = ["--kernel-name", f"kns={trial.kernel}"] if trial.kernel.isidentifier() else []
-    child = [sys.executable, "-m", "kernellib.survey.on_gpu", json.dumps(asdict(trial))]
+    child = [sys.executable, "-m", "kernellib.survey.on_gpu", side, json.dumps(asdict(trial))]
     # torch's caching allocator would hide the edges of the tensors.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
     command = ["timeout", "--signal=KILL", f"{seconds:.0f}", *_SANITIZER.split(), *only, *child]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
-    return judge(trial, kind, done.stderr + done.stdout)
+    return done.stderr + done.stdout
 
 
 def confirm(

@@ -1,4 +1,4 @@
-"""The process that compute-sanitizer watches: it runs one case just below a kernel's threshold, and then at it."""
+"""The process that compute-sanitizer watches: it runs one case on one side of a kernel's threshold."""
 
 import json
 import sys
@@ -42,7 +42,7 @@ class Watch:
 
         self._trial, self._launch = trial, JITFunction.run
         # A CuTe DSL kernel does not pass through here.
-        self.launches = self._least = int(not trial.kernel.isidentifier())
+        self.launches = int(not trial.kernel.isidentifier())
         self.refused = False
         JITFunction.run = lambda kernel, *args, **kwargs: self._run(kernel, args, kwargs)
         # If all configurations tie, the first wins, and that is the one that was audited.
@@ -51,7 +51,7 @@ class Watch:
 
     def run_side(self, side: str) -> dict[str, Any]:
         case, sizes = find_case(self._trial.call, self._trial.sides[side])
-        self.launches, error = self._least, None
+        error = None
         try:
             case.load()(**sizes)
             torch.cuda.synchronize()
@@ -96,15 +96,7 @@ def _follow(tensor: torch.Tensor, blamed: torch.Tensor, moved: torch.Tensor) -> 
     return moved.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-def _main(description: str) -> None:
-    trial = Trial(**json.loads(description))
-    watch = Watch(trial)
-    for side in trial.sides:
-        outcome = watch.run_side(side)
-        print(MARK + json.dumps(outcome), file=sys.stderr, flush=True)
-        if outcome["error"]:
-            return
-
-
 if __name__ == "__main__":
-    _main(sys.argv[1])
+    side, description = sys.argv[1:]
+    outcome = Watch(Trial(**json.loads(description))).run_side(side)
+    print(MARK + json.dumps(outcome), file=sys.stderr, flush=True)

@@ -73,12 +73,25 @@ def test_the_choice_spans_libraries_and_kinds():
     assert len(confirming.choose(result, 3)) == 3
 
 
+def fake_sanitizer(folder, monkeypatch, **logs):
+    """It notes its arguments, and prints the log of the side that they name."""
+    for name, log in logs.items():
+        (folder / name).write_text(log)
+    script = folder / "compute-sanitizer"
+    script.write_text(f'#!/bin/bash\ncd {folder}\nprintf "%s\\n" "$@" > arguments\ncat "${{@: -2:1}}"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+
+
+@pytest.mark.parametrize("below", ["killed", side("below", "OutOfMemoryError")])
+def test_a_smaller_size_that_could_not_run_contradicts_nothing(tmp_path, monkeypatch, below):
+    fake_sanitizer(tmp_path, monkeypatch, below=below, at=FAILED + REPORT.format("gather"))
+    assert confirming._run(TRIAL, "overflow", 60)["status"] == "unconfirmed"
+
+
 def test_the_result_gets_the_evidence_and_the_card(tmp_path, monkeypatch):
-    sanitizer, out = tmp_path / "compute-sanitizer", tmp_path / "out.json"
-    (tmp_path / "log").write_text(side("below") + FAILED + REPORT.format("gather"))
-    sanitizer.write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" > {tmp_path}/arguments\ncat {tmp_path}/log\n')
-    sanitizer.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    fake_sanitizer(tmp_path, monkeypatch, below=side("below"), at=FAILED + REPORT.format("gather"))
+    out = tmp_path / "out.json"
     (tmp_path / "k.py").touch()
     (tmp_path / "s.toml").write_text('[cases.a]\ncall = "k.py:f"')
 
