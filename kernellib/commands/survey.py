@@ -32,8 +32,6 @@ def survey(
 
     Exits with 0 if all are clean or accepted, 1 on a fault, 2 on wrong usage or if a case raises, and 3 if undecided.
     """
-    from rich.console import Console
-
     from kernellib.audit import UsageError
     from kernellib.survey import plan, running, table
 
@@ -41,16 +39,25 @@ def survey(
         result = _run(plan.read_plan(plan.locate(file), only or ()), jobs)
     except UsageError as error:
         refuse(error)
-    if json:
-        typer.echo(dumps(result, indent=1))
-    else:
-        console = Console(width=None if sys.stdout.isatty() else table.WIDTH_IN_A_FILE)
-        for part in table.render(result, kernels):
-            console.print(part)
-    if any(case["error"] == running.INTERRUPTED for case in result["cases"]):
-        raise typer.Exit(128 + signal.SIGINT)
+    except running.Interrupted as interrupted:
+        _print(interrupted.result, json, kernels)
+        raise typer.Exit(128 + signal.SIGINT) from None
+    _print(result, json, kernels)
     seen = {table.status(case) for case in result["cases"]} - ({"undecided"} if allow_undecided else set())
     raise typer.Exit(next((status for verdict, status in _EXIT_STATUS.items() if verdict in seen), 0))
+
+
+def _print(result: dict[str, Any], as_json: bool, every_kernel: bool) -> None:
+    from rich.console import Console
+
+    from kernellib.survey import table
+
+    if as_json:
+        typer.echo(dumps(result, indent=1))
+        return
+    console = Console(width=None if sys.stdout.isatty() else table.WIDTH_IN_A_FILE)
+    for part in table.render(result, every_kernel):
+        console.print(part)
 
 
 def _run(entries: list["Entry"], jobs: int | None) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Runs a survey's cases side by side, each in a process of its own, so that none can change another's verdict."""
 
-import contextlib
 import math
 import os
 import re
@@ -19,7 +18,15 @@ from kernellib.survey import results
 from kernellib.survey.plan import Entry, package_versions
 
 SCHEMA_VERSION = 1
-INTERRUPTED = "The survey was interrupted before this case ended."
+_NOT_ENDED = "The survey was interrupted before this case ended."
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during a survey. `result` has the cases that had ended, and an error for each of the rest."""
+
+    def __init__(self, result: dict[str, Any]) -> None:
+        super().__init__()
+        self.result = result
 
 
 def run_survey(
@@ -28,21 +35,29 @@ def run_survey(
     """The result, as the JSON that the command prints. `jobs` defaults to the cores that this process may use."""
     versions, n_cores = package_versions(entries), len(os.sched_getaffinity(0))
     jobs = min(jobs or n_cores, len(entries))
-    start, cpu_start, finished = time.monotonic(), _cpu_seconds(), {}
-    # These threads only wait. They are daemons, so an interrupt ends the command, and each worker dies with it.
-    with contextlib.suppress(KeyboardInterrupt), ThreadPool(jobs) as pool:
-        for case in pool.imap_unordered(_run_case, entries):
-            finished[case["name"]] = case
-            progress(case)
-    return {
-        "schema_version": SCHEMA_VERSION,
-        "device": f"{_processor()}, {n_cores} cores",
-        "versions": versions,
-        "jobs": jobs,
-        "seconds": round(time.monotonic() - start, 1),
-        "cpu_seconds": round(_cpu_seconds() - cpu_start, 1),
-        "cases": [finished.get(entry.name) or results.not_run(entry, INTERRUPTED) for entry in entries],
-    }
+    start, cpu_start = time.monotonic(), _cpu_seconds()
+    finished: dict[str, results.CaseResult] = {}
+
+    def result() -> dict[str, Any]:
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "device": f"{_processor()}, {n_cores} cores",
+            "versions": versions,
+            "jobs": jobs,
+            "seconds": round(time.monotonic() - start, 1),
+            "cpu_seconds": round(_cpu_seconds() - cpu_start, 1),
+            "cases": [finished.get(entry.name) or results.not_run(entry, _NOT_ENDED) for entry in entries],
+        }
+
+    try:
+        # These threads only wait. They are daemons, so an interrupt ends the command, and each worker dies with it.
+        with ThreadPool(jobs) as pool:
+            for case in pool.imap_unordered(_run_case, entries):
+                finished[case["name"]] = case
+                progress(case)
+    except KeyboardInterrupt:
+        raise Interrupted(result()) from None
+    return result()
 
 
 def _run_case(entry: Entry) -> results.CaseResult:

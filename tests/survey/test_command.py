@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from kernellib.cli import app
 from kernellib.commands import survey as command
-from kernellib.survey import running, table
+from kernellib.survey import plan, running, table
 
 CASES = Path(__file__).with_name("cases.py")
 SURVEY = """
@@ -165,3 +165,5 @@ def test_an_interrupt_keeps_the_cases_that_ended(file, cases, monkeypatch):
     monkeypatch.setattr(command, "_run", lambda entries, jobs: running.run_survey(entries, jobs, interrupt))
     done = survey(file, "--json", "--jobs", 1, "--only=three", "--only=safe")
     assert ([case["verdict"] for case in json.loads(done.stdout)["cases"]], done.exit_code) == (["fault", "error"], 130)
+    with pytest.raises(KeyboardInterrupt):
+        running.run_survey(plan.read_plan(file, ["safe"]), 1, interrupt)
