@@ -5,12 +5,13 @@ import inspect
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
-from pygments.styles.default import DefaultStyle
+from pygments.style import Style
+from pygments.token import Comment, Generic, Keyword, Name, Number, String
 
 from kernellib.viz.explorer import Fragment, render
 
@@ -18,9 +19,21 @@ from kernellib.viz.explorer import Fragment, render
 _NUMBER = re.compile(r"(-?[\d,.]+ ?\S*)?")
 
 
-class _Style(DefaultStyle):
-    background_color = "#fff"
-    line_number_color = "#9aa5b1"
+class _Style(Style):
+    """The colours of JupyterLab's theme, and where there is none, light ones. Pygments allows no space in a colour."""
+
+    background_color = "var(--jp-layout-color0,#fff)"
+    line_number_color = "#7b8794"
+    styles: ClassVar = {
+        Keyword: "bold var(--jp-mirror-editor-keyword-color,#008000)",
+        Name.Builtin: "var(--jp-mirror-editor-builtin-color,#008000)",
+        Name.Function: "var(--jp-mirror-editor-def-color,#00f)",
+        Comment: "italic var(--jp-mirror-editor-comment-color,#3d7b7b)",
+        String: "var(--jp-mirror-editor-string-color,#ba2121)",
+        Number: "var(--jp-mirror-editor-number-color,#666)",
+        Generic.Inserted: "var(--jp-mirror-editor-keyword-color,#008000)",
+        Generic.Deleted: "var(--jp-mirror-editor-string-color,#ba2121)",
+    }
 
 
 def source(definition: Any, start: str = "", stop: str = "") -> Fragment:
@@ -58,7 +71,8 @@ def listing(text: str, language: str, first_number: int | None = None) -> Fragme
         linenos="inline" if first_number else False,
         linenostart=first_number or 1,
         cssclass="kl-source",
-        cssstyles="color: #1f2933; overflow-x: auto; padding: 8px 10px; border: 1px solid #cbd2d9; border-radius: 6px",
+        cssstyles="color: var(--jp-content-font-color1, #1f2933); overflow-x: auto; padding: 8px 10px; "
+        "border: 1px solid var(--jp-border-color1, #cbd2d9); border-radius: 6px",
         prestyles="margin: 0; color: inherit; background: none; white-space: pre; font-size: 12px",
     )
     return Fragment(highlight(text, get_lexer_by_name(language), formatter), text)

@@ -28,6 +28,15 @@ explore_lanes({str(length): tail(length) for length in (8, 7, 6)}, slider="lengt
 """,
     "scales": "from kernellib.viz.scale_explorer import explore_scales\nexplore_scales(2880, 90)",
 }
+# Outputs with no controls, by the selector of each.
+STILLS = {
+    ".kl-source:has(pre)": "from kernellib.viz import text\ntext.diff('i = slot\\nkept', 'i = int64(slot)\\nkept')",
+    ".kl-audit": """
+from kernellib import audit
+from kernellib.incidents import moe_cases
+audit.check(moe_cases.small_router, experts=256, topk=8, rows=range(1, 2**24))
+""",
+}
 
 _CONTROLS = "input, select, button, [tabindex='0']"
 _UNNAMED = """controls => controls

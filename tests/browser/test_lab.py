@@ -38,7 +38,7 @@ def lab_url(browser, tmp_path):
         path.write_text(json.dumps(values))
     (config / "jupyter_lab_config.json").write_text(json.dumps({"LabApp": OFFLINE}))
     notebooks.mkdir()
-    write_notebook(notebooks / "explorers.ipynb", *pages.EXPLORERS.values())
+    write_notebook(notebooks / "explorers.ipynb", *pages.EXPLORERS.values(), *pages.STILLS.values())
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}
@@ -71,6 +71,11 @@ def test_a_notebook_runs_and_its_explorers_work_in_the_dark_theme(lab_url, watch
     for explorer in explorers.values():
         pages.check_looks(explorer)
         pages.check_keyboard(explorer)
+    for selector in pages.STILLS:
+        still = page.locator(selector)
+        still.wait_for(timeout=120_000)
+        expect(still).to_have_css("background-color", "rgb(17, 17, 17)")
+        pages.check_looks(still)
 
     overflow = explorers["overflow"]
     overflow.locator("[name=bad]").press("Enter")

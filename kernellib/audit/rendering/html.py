@@ -15,6 +15,8 @@ _TEMPLATES = jinja2.Environment(
 )
 # A narrower range reads better on a linear axis.
 _LOG_FROM_RATIO = 100
+# The percentages of the axis that the labels of its ends leave free on a phone.
+_ROOM = (14, 76)
 
 
 def page(outline: Outline) -> str:
@@ -26,7 +28,7 @@ def fragment(outline: Outline) -> str:
 
 
 def _render(outline: Outline, whole_page: bool) -> str:
-    marks, ticks = [], []
+    marks, ends, decades = [], [], []
     if len(outline.tried) > 1:
         first, last = min(outline.tried), max(outline.tried)
         logarithmic = first >= 0 and last > _LOG_FROM_RATIO * max(first, 1)
@@ -36,9 +38,9 @@ def _render(outline: Outline, whole_page: bool) -> str:
             return round(100 * (scale(size) - scale(first)) / (scale(last) - scale(first)), 2)
 
         marks = [(percent(size), size, outcome) for size, outcome in outline.tried.items()]
-        decades = [10**power for power in range(0, len(str(last)), 1 + len(str(last)) // 8)] if logarithmic else []
-        between = [size for size in decades if 10 < percent(size) < 85]
-        ticks = [(percent(size), size) for size in (first, *between, last)]
+        ends = [(0, first), (100, last)]
+        powers = range(1, len(str(last)), 1 + len(str(last)) // 8) if logarithmic else ()
+        decades = [(percent(10**power), power) for power in powers if _ROOM[0] < percent(10**power) < _ROOM[1]]
     return _TEMPLATES.get_template("report.html").render(
-        outline=outline, marks=marks, ticks=ticks, whole_page=whole_page
+        outline=outline, marks=marks, ends=ends, decades=decades, whole_page=whole_page
     )
