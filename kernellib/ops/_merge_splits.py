@@ -30,11 +30,12 @@ def merge_splits(
         splits = (first + tl.arange(0, BLOCK)).to(tl.int64)
         rows = partial_ptr + splits * split_stride
         lse = tl.load(rows + tl.cast(D, tl.int64) * dim_stride, splits < n_splits, other=EMPTY)
+        outputs = tl.load(rows[:, None] + dims[None, :] * dim_stride, (splits < n_splits)[:, None], other=0.0)
         is_padding |= tl.max((lse == PADDING).to(tl.int32)) > 0
         lse = tl.where(lse == PADDING, EMPTY, lse)
-        # An empty split wrote no output, so its row may hold anything.
-        filled = (splits < n_splits) & (lse != EMPTY)
-        outputs = tl.load(rows[:, None] + dims[None, :] * dim_stride, filled[:, None], other=0.0)
+        # An empty split wrote no output, so its row may hold anything. As a mask, this would make the two loads wait
+        # in turn, which costs one request of 32k tokens 2 us (H200).
+        outputs = tl.where((lse != EMPTY)[:, None], outputs, 0.0)
         new_peak = tl.maximum(peak, tl.max(lse))
         weights, fade = tl.exp(lse - new_peak), tl.exp(peak - new_peak)
         output = output * fade + tl.sum(weights[:, None] * outputs, 0)
