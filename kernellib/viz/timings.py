@@ -24,8 +24,9 @@ def draw_speed(rows: Sequence[Row], device: str) -> Figure:
     """Each kernel's time as a share of the memory roofline."""
     title = f"Speed on an {device}"
     if compared := [speed_up(row) for row in rows if row["peers_us"]]:
-        mean = statistics.geometric_mean(compared)
-        title += f": {mean:.2f}x the faster peer, from {min(compared):.2f}x to {max(compared):.2f}x"
+        # A mean would let one large win hide several losses.
+        wins = sum(round(ratio, 2) > 1 for ratio in compared)
+        title += f": ahead in {wins} of {len(compared)}, at {min(compared):.2f}x to {max(compared):.2f}x the best peer"
     figure = new_figure(title, 1.3 + 0.27 * len(rows))
     axes = _one_line_each(figure, rows)
     ratios = {n: speed_up(row) for n, row in enumerate(rows) if row["peers_us"]}
@@ -61,7 +62,7 @@ def draw_times(rows: Sequence[Row], peer: str, device: str) -> Figure:
 def draw_cost(rows: Sequence[Row], variant: str, subject: str, device: str) -> Figure:
     """What our kernel pays for `subject`, against the `variant` that does without it."""
     costs = [row["kernellib_us"] / row["variants_us"][variant] - 1 for row in rows]
-    title = f"{subject} change the time by {statistics.median(costs):+.1%} at the median, on an {device}"
+    title = f"{subject} change the time by {statistics.median(costs):+z.1%} at the median, on an {device}"
     figure = new_figure(title, 1.0 + 0.24 * len(rows))
     axes = _one_line_each(figure, rows)
     differences = [f"{row['kernellib_us'] - row['variants_us'][variant]:+.2f} µs" for row in rows]
