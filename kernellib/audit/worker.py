@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe, wait
@@ -39,8 +40,13 @@ _UNSET = (
     "TRITON_KERNEL_DUMP",
 )
 _LAST_WORDS = 2000
+_POLL_SECONDS = 0.2
 
 Output = Callable[[str], object]
+
+
+class StoppedError(Exception):
+    """Another thread set the worker's `stop`. Ctrl-C reaches the main thread alone."""
 
 
 def environment_for_capture(cache: str) -> dict[str, str]:
@@ -49,7 +55,9 @@ def environment_for_capture(cache: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def start_worker(case: Case, device: Device, all_configs: bool) -> Iterator["Worker"]:
+def start_worker(
+    case: Case, device: Device, all_configs: bool, stop: threading.Event | None = None
+) -> Iterator["Worker"]:
     if _INSIDE in os.environ:
         raise UsageError(
             "The code under audit starts an audit itself. Keep the call to kernellib.audit out of the case."
@@ -73,18 +81,18 @@ def start_worker(case: Case, device: Device, all_configs: bool) -> Iterator["Wor
                 # If the worker dies on starting, its first run says why.
                 with contextlib.suppress(ConnectionError):
                     ours.send((case, device, all_configs))
-                yield Worker(process, ours)
+                yield Worker(process, ours, stop or threading.Event())
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 
 
 class Worker:
-    def __init__(self, process: subprocess.Popen[bytes], connection: Connection) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], connection: Connection, stop: threading.Event) -> None:
         assert process.stdout is not None
         self._process, self._connection, self._printed = process, connection, process.stdout.fileno()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._last_words = ""
+        self._stop, self._last_words = stop, ""
         os.set_blocking(self._printed, False)
 
     def run(self, request: Request, output: Output | None) -> Run:
@@ -94,7 +102,9 @@ class Worker:
         try:
             self._connection.send(request)
             while ending is None and (remaining := request.deadline - time.monotonic()) > 0:
-                ready = wait([self._connection, self._printed], min(remaining, 60))
+                if self._stop.is_set():
+                    raise StoppedError
+                ready = wait([self._connection, self._printed], min(remaining, _POLL_SECONDS))
                 self._relay(output)
                 message = self._connection.recv() if self._connection in ready else None
                 if isinstance(message, UsageError):

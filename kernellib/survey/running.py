@@ -3,9 +3,10 @@
 import math
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.pool import ThreadPool
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -49,22 +50,26 @@ def run_survey(
             "cases": [finished.get(entry.name) or results.not_run(entry, _NOT_ENDED) for entry in entries],
         }
 
+    stop, pool = threading.Event(), ThreadPoolExecutor(jobs)
     try:
-        # These threads only wait. They are daemons, so an interrupt ends the command, and each worker dies with it.
-        with ThreadPool(jobs) as pool:
-            for case in pool.imap_unordered(_run_case, entries):
-                finished[case["name"]] = case
-                progress(case)
+        for ended in as_completed([pool.submit(_run_case, entry, stop) for entry in entries]):
+            case = ended.result()
+            finished[case["name"]] = case
+            progress(case)
     except KeyboardInterrupt:
         raise Interrupted(result()) from None
+    finally:
+        # A notebook's process outlives an interrupt, and so would its workers.
+        stop.set()
+        pool.shutdown(cancel_futures=True)
     return result()
 
 
-def _run_case(entry: Entry) -> results.CaseResult:
+def _run_case(entry: Entry, stop: threading.Event) -> results.CaseResult:
     start, options = time.monotonic(), entry.options
     memory_bytes = math.inf if entry.memory_gb is None else entry.memory_gb * 1e9
     try:
-        with start_worker(entry.case, DEVICES[options.arch], options.all_configs) as worker:
+        with start_worker(entry.case, DEVICES[options.arch], options.all_configs, stop) as worker:
             session = Session(worker, options.timeout, None)
             case = results.summarise(entry, search_each_kernel(session, entry.sizes, memory_bytes, entry.accept))
     except UsageError as error:

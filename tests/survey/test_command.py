@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -161,9 +162,29 @@ def test_an_interrupt_keeps_the_cases_that_ended(file, cases, monkeypatch):
     def interrupt(case):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(running, "_run_case", lambda entry: cases[entry.name])
+    monkeypatch.setattr(running, "_run_case", lambda entry, stop: cases[entry.name])
     monkeypatch.setattr(command, "_run", lambda entries, jobs: running.run_survey(entries, jobs, interrupt))
     done = survey(file, "--json", "--jobs", 1, "--only=three", "--only=safe")
     assert ([case["verdict"] for case in json.loads(done.stdout)["cases"]], done.exit_code) == (["fault", "error"], 130)
+
+
+def test_an_interrupt_reaches_a_notebook_and_leaves_no_worker(tmp_path):
+    (tmp_path / "waiting.py").write_text(f"""
+import os, pathlib, time
+mark = pathlib.Path({str(tmp_path / "pid")!r})
+def endless():
+    mark.write_text(str(os.getpid()))
+    time.sleep(300)
+def brief():
+    while not (mark.exists() and mark.read_text()):
+        time.sleep(0.1)
+""")
+    (tmp_path / "s.toml").write_text('cases.a.call = "waiting.py:endless"\ncases.b.call = "waiting.py:brief"')
+
+    def interrupt(case):
+        raise KeyboardInterrupt
+
     with pytest.raises(KeyboardInterrupt):
-        running.run_survey(plan.read_plan(file, ["safe"]), 1, interrupt)
+        running.run_survey(plan.read_plan(tmp_path / "s.toml"), 2, interrupt)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
