@@ -41,9 +41,10 @@ def render(run: Run) -> Body:
     cells = BeautifulSoup(exporter.from_notebook_node(notebook)[0], "html.parser")
     for cell in cells.select(".celltag_failed-here"):
         cell["id"] = "failure"
-    for figure in cells.select(".output_png"):
-        # On a phone, a figure that has the focus is enlarged.
-        figure["tabindex"] = "0"
+    for figure in cells.select(".output_png img"):
+        # On a phone, a tap enlarges a figure and the next one shrinks it, with no script.
+        figure.wrap(cells.new_tag("label", attrs={"class": "zoom"}))
+        figure.insert_before(cells.new_tag("input", attrs={"type": "checkbox", "hidden": ""}))
     sections: dict[str, str] = {}
     for heading in cells.select(".text_cell h2"):
         # JupyterLab's anchors, so that one link serves both.

@@ -57,6 +57,18 @@ def test_links_lead_from_the_index_through_every_report_and_back(site, watch):
     expect(page.locator("h1")).to_have_text("kernellib")
 
 
+def test_on_a_phone_a_tap_enlarges_a_figure_and_another_shrinks_it(watch, tmp_path):
+    cell = "from kernellib.viz.style import Picture, new_figure\nPicture(new_figure('Wide', 2))"
+    assert report(write_notebook(tmp_path / "figure.ipynb", cell), "--out", tmp_path).exit_code == 0
+    page = watch.open((tmp_path / "figure.html").as_uri(), pages.PHONE, has_touch=True)
+    figure, widths = page.locator(".output_png img"), []
+    for _ in range(3):
+        widths.append(figure.bounding_box()["width"])
+        assert page.evaluate("document.documentElement.scrollWidth") <= pages.PHONE["width"]
+        figure.tap(position={"x": 20, "y": 20})
+    assert widths[0] == widths[2] < pages.PHONE["width"] < widths[1]
+
+
 def test_without_scripts_the_first_frame_shows_and_no_control_pretends(site, watch):
     page = watch.open((site / "index.html").as_uri(), java_script_enabled=False)
     expect(page.locator(".kl-verdict")).to_contain_text("Slot 3,971: 3 of 32 heads go wrong.")
