@@ -62,7 +62,7 @@ def run() -> dict[str, Any]:
 
 def show(result: dict[str, Any]) -> None:
     results.show(result)
-    shares = "; ".join(f"{row['case']}, {row['share_of_read_bandwidth']:.0%}" for row in result["rows"])
+    shares = "; ".join(f"{row['case']}, {row['share_of_read_bandwidth']:.1%}" for row in result["rows"])
     Console().print(f"The card reads {result['read_tb_per_s']} TB/s. Our share of that: {shares}.", highlight=False)
 
 

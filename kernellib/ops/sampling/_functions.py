@@ -189,7 +189,7 @@ def top_k_mask_logits(logits: Tensor, top_k: Parameter) -> Tensor:
 def softmax(logits: Tensor, temperature: Parameter | None = None, enable_pdl: bool | None = None) -> Tensor:
     """The fp32 softmax of `logits / temperature`. At temperature 0 the largest logits share everything."""
     if enable_pdl:
-        raise ValueError("enable_pdl is True, but these kernels have no early launch; expected False or None")
+        raise ValueError("enable_pdl is True, but softmax never overlaps the kernel before it; expected False or None")
     return rewrite(logits, _SOFTMAX, torch.float32, temperature=1.0 if temperature is None else temperature)
 
 
