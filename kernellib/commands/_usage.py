@@ -1,4 +1,4 @@
-"""How a command stops when it is used wrongly."""
+"""How a command stops when it is used wrongly or interrupted."""
 
 import importlib.util
 from typing import NoReturn
@@ -6,6 +6,8 @@ from typing import NoReturn
 import typer
 
 WRONG_USAGE = 2
+# As a shell reports a process that SIGINT ended.
+INTERRUPTED = 130
 
 
 def refuse(message: object) -> NoReturn:

@@ -8,13 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from kernellib.commands._usage import refuse, require_notebook_extra
+from kernellib.commands._usage import INTERRUPTED, refuse, require_notebook_extra
 
 if TYPE_CHECKING:
     from kernellib.viz.explorer import Fragment
-
-# As a shell reports a process that SIGINT ended.
-INTERRUPTED = 130
 
 
 class ReportCommand(TyperCommand):

@@ -1,13 +1,12 @@
 """`kernellib survey`."""
 
-import signal
 import sys
 from json import dumps
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernellib.commands._usage import WRONG_USAGE, refuse
+from kernellib.commands._usage import INTERRUPTED, WRONG_USAGE, refuse
 
 if TYPE_CHECKING:
     from kernellib.survey.plan import Entry
@@ -41,7 +40,7 @@ def survey(
         refuse(error)
     except running.Interrupted as interrupted:
         _print(interrupted.result, json, kernels)
-        raise typer.Exit(128 + signal.SIGINT) from None
+        raise typer.Exit(INTERRUPTED) from None
     _print(result, json, kernels)
     seen = {table.status(case) for case in result["cases"]} - ({"undecided"} if allow_undecided else set())
     raise typer.Exit(next((status for verdict, status in _EXIT_STATUS.items() if verdict in seen), 0))
