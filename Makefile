@@ -18,6 +18,7 @@ lab: $(INSTALLED)
 # On the CPU, so that the figures show the stored measurements, which the docs quote.
 figures: $(INSTALLED)
 	CUDA_VISIBLE_DEVICES= $(BIN)/kernellib report -p figures_dir figures
+	$(BIN)/python figures/photograph_stepper.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -25,7 +26,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The pip that comes with Python shows no progress while it unpacks, which for torch takes minutes.
 $(INSTALLED): pyproject.toml
+	@echo "Setting up .venv. The first time, this fetches several GB and takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install '$(TORCH)' --editable '.[dev]'
 	touch $@

@@ -9,7 +9,7 @@ dependencies:
   - make
   - jupyterlab>=4
   - matplotlib-base>=3.8
-  - nbconvert>=7.16
+  - nbconvert>=7.16.5
   - numpy
   - papermill>=2.6
   - pytest

@@ -1,4 +1,4 @@
-"""Try an installed kernellib from an empty folder. `check-install` runs this in the environment that it made."""
+"""Try an installed kernellib from an empty folder. `check-stack` runs this in the environment that it made."""
 
 import importlib
 import json
@@ -64,9 +64,9 @@ def notebooks_need_nothing_beyond_the_extra() -> None:
 
 
 def a_report_is_published() -> None:
-    """This notebook uses stored data, the interpreter, and the auditor on Triton, CuTe DSL and PTX."""
+    """The three GDN notebooks use stored data, the interpreter, and the auditor on Triton, CuTe DSL and PTX."""
     run("report", "gdn", status=0)
-    assert "1 of 1 passed" in Path("reports/index.html").read_text()
+    assert "3 of 3 passed" in Path("reports/index.html").read_text()
 
 
 def the_lab_serves_the_notebooks() -> None:

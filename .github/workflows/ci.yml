@@ -17,8 +17,8 @@ jobs:
       matrix:
         python: ["3.11", "3.12"]
     env:
-      # torch's CPU build is several GB smaller than the default one.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      # The README's commands get the default torch. The other stacks take the CPU build, to fit the runner's disk.
+      UV_TORCH_BACKEND: cpu
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
