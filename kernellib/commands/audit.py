@@ -1,6 +1,7 @@
 """`kernellib audit`."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +13,7 @@ from kernellib.commands._usage import refuse
 
 if TYPE_CHECKING:
     from kernellib.audit import Report
-    from kernellib.audit.auditing import Options
+    from kernellib.audit.api import Options
 
 _EXIT_STATUS = {"clean": 0, "fault": 1, "undecided": 3}
 
@@ -21,13 +22,16 @@ def audit(
     case: Annotated[str, typer.Argument(help="file.py:function, or a whole script.py. It runs with your rights.")],
     sizes: Annotated[
         list[str] | None,
-        typer.Argument(help="NAME=4096 for one size, NAME=1..100000 to search. 1e6, 2**31 and 128k work too."),
+        typer.Argument(help="NAME=4096 for one size, NAME=1..100000 to search. 1e6, 2^31, 128k and text work too."),
     ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the report as one HTML page.")] = None,
     arch: Annotated[str, typer.Option(help="The architecture to compile for.")] = "sm_90",
-    all_configs: Annotated[bool, typer.Option("--all-configs", help="Audit every autotune configuration.")] = False,
+    all_configs: Annotated[
+        bool, typer.Option("--all-configs/--first-config", help="Audit every autotune configuration, or the first.")
+    ] = True,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="The limit for the whole audit.")] = 120,
+    skip: Annotated[list[str] | None, typer.Option(metavar="CHECK", help="Leave a check out. Repeatable.")] = None,
     allow_undecided: Annotated[bool, typer.Option("--allow-undecided", help="Exit with 0 if undecided.")] = False,
 ) -> None:
     """Find the line and the size at which a kernel first touches the wrong address. Needs no GPU.
@@ -37,12 +41,13 @@ def audit(
     from rich.console import Console
 
     from kernellib.audit import CaseError, UsageError
-    from kernellib.audit.auditing import Options
+    from kernellib.audit.api import FOR_THE_COMMAND, Options, checks_to_skip
 
     try:
         if html is not None and (html.is_dir() or not html.parent.is_dir() or not os.access(html.parent, os.W_OK)):
             raise UsageError(f"--html cannot write {html}. Name a file in a folder that exists and is writable.")
-        report = _run(case, sizes or [], Options(arch, all_configs, timeout), quiet=json)
+        options = Options(arch, all_configs, timeout, FOR_THE_COMMAND, checks_to_skip(skip or ()))
+        report = _run(case, sizes or [], options, quiet=json)
         if html is not None:
             write_whole(html, report.to_html())
     except (UsageError, CaseError, OSError) as error:
@@ -58,15 +63,14 @@ def _run(case: str, arguments: list[str], options: "Options", quiet: bool) -> "R
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    from kernellib.audit.auditing import run_audit
-    from kernellib.audit.cases import find_case
-    from kernellib.audit.runs import Run
-    from kernellib.audit.sizes import parse_sizes, spell, spell_all
+    from kernellib.audit.api import Run, find_case, parse_sizes, run_audit, spell, spell_all, words_by_name
 
     found, sizes = find_case(case, parse_sizes(arguments))
-    for argument, (name, size) in zip(arguments, sizes.items(), strict=True):
-        if any(letter in "kmg" for letter in argument.partition("=")[2].lower()):
-            typer.echo(f"{argument} is taken as {name}={spell(size)}", err=True)
+    for name, words in words_by_name(arguments).items():
+        typed, size = " ".join(words), sizes[name]
+        if typed[0].isdigit() and not re.fullmatch(r"[\d_]+(\.\.[\d_:]+)?", typed):
+            reading = spell(size) if spell(size) != typed else typed.replace(",", "")
+            typer.echo(f"{name}={typed} is taken as {name}={reading}", err=True)
 
     console = Console(stderr=True)
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)

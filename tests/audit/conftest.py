@@ -1,11 +1,12 @@
+import contextlib
 import time
 
 import pytest
 
-from kernellib.audit import cases, transport
-from kernellib.audit.devices import DEVICES
-from kernellib.audit.runs import Request
-from kernellib.audit.worker import start_worker
+from kernellib.audit.model.devices import DEVICES
+from kernellib.audit.model.runs import Request
+from kernellib.audit.runner import cases, transport
+from kernellib.audit.runner.client import start_worker
 
 # Only so that a regression fails and does not hang.
 SECONDS = 200
@@ -14,11 +15,16 @@ SECONDS = 200
 def _runner(arch, all_configs):
     """Runs one case after another in a single worker, since each new worker costs seconds."""
     case, _ = cases.find_case(lambda package: cases.call(transport.unpack(package), {}), {})
-    with start_worker(case, DEVICES[arch], all_configs) as worker:
+    with contextlib.ExitStack() as stack:
+        worker = stack.enter_context(start_worker(case, DEVICES[arch], all_configs))
 
         def run(function, outcome="clean"):
+            nonlocal worker
             request = Request({"package": transport.pack(function)}, False, time.monotonic() + SECONDS, SECONDS, True)
             result = worker.run(request, print)
+            if result.ending.final:
+                stack.close()
+                worker = stack.enter_context(start_worker(case, DEVICES[arch], all_configs))
             assert outcome in (None, result.outcome), result.ending.error or (result.findings, result.gaps)
             return result
 
@@ -29,6 +35,11 @@ def _runner(arch, all_configs):
 def run_case():
     """`run_case(function, outcome)` runs a case, checks its outcome unless that is None, and returns the `Run`."""
     yield from _runner("sm_90", all_configs=False)
+
+
+@pytest.fixture(scope="module")
+def run_all_configs():
+    yield from _runner("sm_90", all_configs=True)
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from kernellib.cli import app
 
 CASES = """
-import os, subprocess, sys, time
+import ctypes, os, subprocess, sys, time
 import torch
 from helpers import cloned
 
@@ -40,6 +40,14 @@ def endless():
     os.rename("pids.partial", "pids")
     time.sleep(600)
 
+def holds_the_gil():
+    # Its parent ends at once, and it is in another session, so only a subreaper can find it.
+    orphan = subprocess.check_output(["sh", "-c", "setsid sleep 600 >/dev/null 2>&1 & echo $!"], text=True)
+    with open("pids.partial", "w") as file:
+        print(os.getpid(), orphan, os.environ["TRITON_CACHE_DIR"], file=file)
+    os.rename("pids.partial", "pids")
+    ctypes.PyDLL(None).sleep(600)
+
 def dies():
     os._exit(7)
 """
@@ -58,14 +66,14 @@ def audit(arguments):
 
 
 def test_a_search_as_json_and_html(folder):
-    done = audit("cases.py:tail n=128..1k --json --html report.html")
+    done = audit("cases.py:tail n=128 .. 1 K --json --html report.html")
     report = json.loads(done.stdout)
     assert (done.exit_code, report["first_failing"]) == (1, {"n": 129})
     assert {(it["kind"], it["tensor"]) for it in report["findings"]} == {
         ("out-of-bounds", "x"),
         ("out-of-bounds", "out"),
     }
-    assert "n=128..1k is taken as n=128..1,024" in done.stderr
+    assert "n=128 .. 1 K is taken as n=128..1,024" in done.stderr
     assert done.stderr.count("from Python\nfrom C") == 1
     assert "first fails at n=129" in (folder / "report.html").read_text()
 
@@ -99,12 +107,13 @@ def test_no_launch_is_undecided(option, status):
     ("arguments", "message"),
     [
         ("missing.py:tail n=1", "no file missing.py"),
-        ("cases.py:tale n=1", "no function 'tale'. It defines: tail, picky"),
+        ("cases.py:tale n=1", "It defines: tail, picky, idle, endless, holds_the_gil, dies. Did you mean tail?"),
         ("cases.py:tail m=1", "no size 'm'. It takes: n, masked"),
         ("cases.py:tail", "needs a value for n"),
         ("cases.py n=1", "cases.py:FUNCTION"),
         ("cases.py:tail n=9..1", "reversed"),
         ("cases.py:tail n=1 --html missing/report.html", "--html cannot write"),
+        ("cases.py:tail n=128KB", "given n='128KB' as text"),
         ("cases.py:dies", "ended with status 7"),
     ],
 )
@@ -117,7 +126,7 @@ def test_bad_input(arguments, message):
 def test_a_case_that_raises_at_some_sizes_shows_its_own_frames_only():
     done = audit("cases.py:picky n=1..9")
     assert done.exit_code == 2
-    for part in ("raised at n=3", "ValueError: too large", "7 of the 9 sizes"):
+    for part in ("raised at n=3", "ValueError: too large", "7 of the 9 sizes", "64..100000:64"):
         assert part in done.stderr
     assert [line.rpartition(" ")[2] for line in done.stderr.splitlines() if line.startswith("  File")] == ["picky"]
 
@@ -144,7 +153,7 @@ def test_the_time_limit_names_the_line_and_kills_the_children(folder):
     done = audit("cases.py:endless --timeout 15 --json")
     report = json.loads(done.stdout)
     assert (done.exit_code, report["launches"][0]["verdict"]) == (3, "clean")
-    assert "time limit" in report["gaps"][0]["reason"]
+    assert "time limit passed before the audit ended. A larger --timeout" in report["gaps"][0]["reason"]
     assert CASES.splitlines()[report["gaps"][0]["line"] - 1].strip() == "time.sleep(600)"
     assert_nothing_is_left(folder)
 
@@ -153,7 +162,7 @@ def test_the_time_limit_names_the_line_and_kills_the_children(folder):
 def test_the_worker_ends_with_its_caller(folder, stop):
     start = "import signal; signal.signal(2, signal.default_int_handler); from kernellib.cli import app; app()"
     with subprocess.Popen(
-        [sys.executable, "-c", start, "audit", "cases.py:endless"], stdout=subprocess.DEVNULL
+        [sys.executable, "-c", start, "audit", "cases.py:holds_the_gil"], stdout=subprocess.DEVNULL
     ) as caller:
         started = eventually((folder / "pids").exists)
         os.kill(caller.pid, stop)

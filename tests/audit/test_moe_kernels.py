@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernellib.incidents.moe_models import MODELS, Router
+from kernellib.incidents.moe.models import MODELS, Router
 from kernellib.ops import moe
 
 

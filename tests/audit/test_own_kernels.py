@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kernellib
-from kernellib.incidents import gdn_cases
-from kernellib.incidents.gdn_overflow import token
+from kernellib.incidents.gdn import cases as gdn_cases
+from kernellib.incidents.gdn.overflow import token
 from kernellib.ops import gdn, turboquant
 
 PADDED = {"heads": 32, "padding_heads": 1}
@@ -59,11 +59,18 @@ def test_gdn_speculative_decode(run_case, backend, keeps_steps_in):
     run_case(case)
 
 
-# With one KV head, the slots are only 2-byte aligned, and are loaded differently.
+# With one KV head, the slots are only 2-byte aligned, and Triton loads them differently. The CuTe DSL kernel copies
+# whole pages with 8 KV heads, and a part of each row with 16.
 @pytest.mark.parametrize(
-    ("preset", "kv_heads"), [("k8v4", 8), ("4bit_nc", 8), ("k3v4_nc", 8), ("3bit_nc", 8), ("4bit_nc", 1)]
+    ("backend", "preset", "kv_heads"),
+    [
+        *(("triton", preset, 8) for preset in ("k8v4", "4bit_nc", "k3v4_nc", "3bit_nc")),
+        ("triton", "4bit_nc", 1),
+        ("cute", "4bit_nc", 8),
+        ("cute", "3bit_nc", 16),
+    ],
 )
-def test_turboquant_with_a_100_gb_cache(run_case, preset, kv_heads):
+def test_turboquant_with_a_100_gb_cache(run_case, backend, preset, kv_heads):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="cuda")
 
@@ -71,8 +78,10 @@ def test_turboquant_with_a_100_gb_cache(run_case, preset, kv_heads):
         codec = turboquant.TurboQuant(preset, device="cuda")
         cache = codec.new_cache(10**11 // (block_size * kv_heads * codec.slot_size), block_size, kv_heads)
         # An uninitialised index stands for every value that its type can hold.
-        codec.store(empty(tokens, kv_heads, 128), empty(tokens, kv_heads, 128), cache, empty(tokens, dtype=torch.int64))
+        slots, key = empty(tokens, dtype=torch.int64), empty(tokens, kv_heads, 128)
         table, lengths = empty(requests, 8192, dtype=torch.int32), empty(requests, dtype=torch.int32)
-        codec.decode(empty(requests, 32, 128), cache, table, lengths)
+        with kernellib.backend(backend):
+            codec.store(key, torch.empty_like(key), cache, slots)
+            codec.decode(empty(requests, 32, 128), cache, table, lengths)
 
     assert len(run_case(case).launches) >= 2

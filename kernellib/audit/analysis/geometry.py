@@ -2,7 +2,7 @@
 
 from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import at_least, less
-from kernellib.audit.records import TensorArgument
+from kernellib.audit.model.records import TensorArgument
 
 
 def storage_extent(tensor: TensorArgument) -> tuple[int, int]:

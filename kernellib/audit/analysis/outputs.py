@@ -1,4 +1,4 @@
-"""Work out what a launch leaves in a small integer tensor, by trying every program, pass and thread.
+"""Work out what a launch leaves in a small integer tensor, by trying every program, iteration and thread.
 
 Kernels build index tables for the next launch, which can be decided only if the table is known.
 """
@@ -15,7 +15,7 @@ from kernellib.audit.analysis.symbolic.logic import all_of
 from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.analysis.symbolic.words import Word, cast, field
 
-# Points times threads, over all the stores to one storage. This many take some 50 ms.
+# A cell is one thread at one point, counted over all the stores to one storage. This many take some 50 ms.
 _MAX_CELLS = 1 << 20
 
 

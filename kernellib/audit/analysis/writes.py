@@ -11,9 +11,9 @@ from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts
 from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.analysis.symbolic.words import Word
-from kernellib.audit.findings import Write
+from kernellib.audit.model.findings import Write
+from kernellib.audit.model.records import Launch, ValueRange
 from kernellib.audit.ptx.syntax import Instruction
-from kernellib.audit.records import Launch, ValueRange
 
 Bounds = tuple[int, int]
 # These leave either the old value or their operand.
@@ -34,11 +34,11 @@ def everything(launch: Launch) -> tuple[Write, ...]:
 
 
 def unbounded_writes(launch: Launch, execution: Execution) -> tuple[Write, ...]:
-    """What can be said with no time left for proofs."""
+    """The storages that may be written, without bounds on the values, for when no time is left for proofs."""
     if any(obstacle.may_write for obstacle in execution.obstacles):
         return everything(launch)
-    addresses = (access.tensor.storage.address for access in execution.accesses if access.operation != "load")
-    return tuple(map(Write, dict.fromkeys(addresses)))
+    addresses = dict.fromkeys(access.tensor.storage.address for access in _stores_to_tensors(launch, execution))
+    return tuple(Write(address, is_also_read=_reads_integers(execution, address)) for address in addresses)
 
 
 def writes(launch: Launch, execution: Execution, solver: Solver) -> tuple[Write, ...]:
@@ -47,14 +47,14 @@ def writes(launch: Launch, execution: Execution, solver: Solver) -> tuple[Write,
     ):
         return everything(launch)
     stores: dict[int, list[MemoryAccess]] = defaultdict(list)
-    for access in execution.accesses:
+    for access in _stores_to_tensors(launch, execution):
         address = access.tensor.storage.address
-        # Of floats it matters only whether any is written.
+        # For a tensor of floats, it is enough to know that some store writes it.
         known_written = address in stores and element_word(access.tensor) is None
-        if access.operation != "load" and (known_written or not solver.refutes_quickly(_live(access))):
+        if known_written or not solver.refutes_quickly(_unmasked(access)):
             stores[address].append(access)
     return tuple(
-        Write(address, _stored_range(launch, accesses, solver), *outcome(accesses))
+        Write(address, _stored_range(launch, accesses, solver), *outcome(accesses), _reads_integers(execution, address))
         for address, accesses in stores.items()
     )
 
@@ -71,7 +71,20 @@ def final_ranges(launch: Launch, found: tuple[Write, ...]) -> dict[int, Bounds]:
     return ranges
 
 
-def _live(access: MemoryAccess) -> Expr:
+def _stores_to_tensors(launch: Launch, execution: Execution) -> list[MemoryAccess]:
+    """A `__device__` variable is left out, since nothing is ever known of its contents."""
+    addresses = {tensor.storage.address for tensor in launch.tensors}
+    return [it for it in execution.accesses if it.operation != "load" and it.tensor.storage.address in addresses]
+
+
+def _reads_integers(execution: Execution, address: int) -> bool:
+    return any(
+        access.operation != "store" and access.tensor.storage.address == address and element_word(access.tensor)
+        for access in execution.accesses
+    )
+
+
+def _unmasked(access: MemoryAccess) -> Expr:
     return machine(all_of([access.path, access.mask]))
 
 
@@ -99,7 +112,7 @@ def _stored_range(launch: Launch, accesses: list[MemoryAccess], solver: Solver) 
 
 
 def _operand_bounds(access: MemoryAccess, word: Word, solver: Solver) -> Bounds | None:
-    live, values = _live(access), set(stored_elements(access, word))
+    live, values = _unmasked(access), set(stored_elements(access, word))
     if not values:
         return None
     if any((value.low, value.high) == (word.low, word.high) for value in values):
@@ -113,7 +126,7 @@ def _operand_bounds(access: MemoryAccess, word: Word, solver: Solver) -> Bounds 
 
 
 def _most_executions(launch: Launch, access: MemoryAccess) -> int:
-    threads = all_of(part for part in conjuncts(_live(access)) if part.is_per_thread)
+    threads = all_of(part for part in conjuncts(_unmasked(access)) if part.is_per_thread)
     n_threads = sum(threads.thread_values(math.prod(launch.block)))
-    n_passes = math.prod(1 if p.index.is_constant else p.index.high + 1 for p in access.passes)
-    return math.prod(launch.grid) * n_threads * n_passes * len(access.stored or ())
+    n_iterations = math.prod(1 if p.index.is_constant else p.index.high + 1 for p in access.passes)
+    return math.prod(launch.grid) * n_threads * n_iterations * len(access.stored or ())

@@ -1,13 +1,14 @@
 """Tells the user's stack frames from those of torch, Triton and the auditor."""
 
 import sys
+import sysconfig
 from pathlib import Path
 from types import FrameType
 
 import torch
 import triton
 
-from kernellib.audit.records import SourceLine
+from kernellib.audit.model.records import SourceLine
 
 AUDITOR = f"{Path(__file__).parents[1]}/"
 _MACHINERY = (AUDITOR, f"{Path(torch.__file__).parent}/", f"{Path(triton.__file__).parent}/", "<frozen ")
@@ -15,7 +16,16 @@ _MACHINERY = (AUDITOR, f"{Path(torch.__file__).parent}/", f"{Path(triton.__file_
 
 def is_machinery(file: str) -> bool:
     """Whether code in this file only passes the user's calls along."""
-    return file.startswith((*_MACHINERY, *folders("cutlass", "tvm_ffi", "_pytest")))
+    return file.startswith((*_MACHINERY, *folders("cutlass", "tvm_ffi", "wrapt", "_pytest")))
+
+
+def is_installed(file: str) -> bool:
+    return "-packages/" in file or file.startswith((sysconfig.get_path("stdlib"), "<frozen "))
+
+
+def is_users(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package not in sys.stdlib_module_names and not is_machinery(frame.f_code.co_filename)
 
 
 def folders(*packages: str) -> list[str]:
@@ -37,6 +47,10 @@ def user_frame(*skipped_folders: str) -> FrameType:
 def user_line(*skipped_folders: str) -> SourceLine:
     frame = user_frame(*skipped_folders)
     return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def cute_dsl_caller() -> SourceLine:
+    return user_line(*folders("cutlass", "tvm_ffi"))
 
 
 def launch_line() -> SourceLine:

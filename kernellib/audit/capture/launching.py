@@ -1,20 +1,21 @@
-"""The last step for every language: from parameter bytes and tensors to a record, and back to what it overwrote."""
+"""The last step for every language: makes a launch's record, has it analysed, and returns what it may write."""
 
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from kernellib.audit.capture import memory, recording
+from kernellib.audit.capture import recording
 from kernellib.audit.capture.recording import Captured
-from kernellib.audit.findings import Write
-from kernellib.audit.records import Launch
+from kernellib.audit.capture.tensors import memory
+from kernellib.audit.model.findings import Write
+from kernellib.audit.model.records import Launch
 
 Effects = tuple[list[memory.Named], Sequence[Write]]
 
 
 def submit(launch: Launch, tensors: list[memory.Named], variant: str, config: str | None = None) -> Effects:
-    """Have `launch` analysed. To `tensors` are added those that its parameters reach by address."""
+    """Have `launch` analysed, with `tensors` and any others that its parameters point at."""
     words = [word for data in launch.parameters for (word,) in struct.iter_unpack("<Q", data[: len(data) // 8 * 8])]
     tensors = tensors + memory.pointed_at(words, tensors)
     return tensors, recording.current().on_launch(_capture(launch, tensors, variant, config, cautious=False))
@@ -23,7 +24,7 @@ def submit(launch: Launch, tensors: list[memory.Named], variant: str, config: st
 def _capture(
     launch: Launch, tensors: list[memory.Named], variant: str, config: str | None, cautious: bool = True
 ) -> Captured:
-    """As a closure that names itself, this would keep the tensors alive, and they would count towards the peak."""
+    """A recursive closure would form a reference cycle, keep the tensors alive and inflate peak memory."""
     declared, sampled = memory.describe(tensors, cautious)
     on_sample = replace(launch, tensors=sampled) if sampled else None
     distinct = not cautious and memory.has_no_repeats(tensors)

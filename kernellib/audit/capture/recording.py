@@ -1,13 +1,22 @@
 """One run of a case: where its launches go, and what could not be followed."""
 
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NoReturn
+from types import CodeType, FrameType
+from typing import Any, NoReturn
 
-from kernellib.audit.capture.frames import user_line
-from kernellib.audit.findings import Gap, Write
-from kernellib.audit.records import Launch, SourceLine
+from kernellib.audit.capture import bytecode, patches
+from kernellib.audit.capture.bytecode import Check
+from kernellib.audit.capture.frames import user_frame, user_line
+from kernellib.audit.model.findings import Gap, Write
+from kernellib.audit.model.records import Launch, SourceLine
+
+FOREIGN = "A tensor is handed to another GPU library, whose launches the auditor cannot see."
+# The case is run once for each combination of answers to its truth tests on unknown values, up to this many times.
+MOST_RUNS = 32
+TOO_MANY_BRANCHES = f"Python branches on values that only a real run could give, in more than {MOST_RUNS} ways."
 
 
 class CannotFollow(BaseException):
@@ -15,15 +24,43 @@ class CannotFollow(BaseException):
 
 
 @dataclass(eq=False)
-class Draw:
+class RandomInput:
     """One call that declared a range of integers, such as `randint`."""
 
     # As in a permutation, where two elements cannot be equal.
     without_repeats: bool = False
-    # Where Python first acted on the sample. From then on, other values may not fit the rest of the run.
+    # The integers were chosen by comparing unknown floats, so their sample must not reach Python.
+    from_unknown_scores: bool = False
+    # Where Python first read the sample. From then on, other values may not fit the rest of the run.
     read_at: SourceLine | None = None
-    launched_after_read: bool = False
     reached_a_kernel: bool = False
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A truth test on an unknown value, and the answer that it was given."""
+
+    answer: bool
+    where: SourceLine
+    # The code and the instruction of each frame, from the innermost outwards.
+    stack: tuple[tuple[CodeType, int], ...]
+    check: Check | None
+    # The answer for the sample of the random inputs, if the value depends on nothing else.
+    for_the_sample: bool | None
+
+    @property
+    def fails_a_check(self) -> bool:
+        return self.check is not None and self.answer == self.check.failing_answer
+
+
+@dataclass
+class Handover:
+    """A tensor that was given to TVM-FFI, which may be calling CuTe DSL or anything else."""
+
+    where: SourceLine
+    # Returns None once the taker has released the tensor.
+    holder: Callable[[], Any]
+    reached_cute_dsl: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,7 +72,7 @@ class Captured:
     variant: str
     # The autotune configuration, if there is a choice.
     config: str | None
-    # Where a tensor holds no value twice, which a range cannot say: the launch with that range as a bound only.
+    # A permutation has no duplicates. If a counterexample needs one, this retries with the range as a bound only.
     cautious: Callable[[], "Captured"] | None = None
 
 
@@ -47,11 +84,19 @@ class Recording:
     all_configs: bool = False
     # For each kernel's name, the module of the first kernel that had it.
     modules: dict[str, str] = field(default_factory=dict)
+    # Set where a search leaves most autotune configurations for later. It names those to audit beside the first.
+    also_configs: frozenset[str] | None = None
+    # What is left after pruning, for each autotuner and value of its key.
+    autotune_candidates: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    draws_read: list[Draw] = field(default_factory=list)
-    # True once Python has been handed a made-up value, which may make one of its checks fail.
-    invented_a_value: bool = False
+    inputs_read: list[RandomInput] = field(default_factory=list)
+    handovers: list[Handover] = field(default_factory=list)
+    # The first answers that this call of the case must give, or None in code that cannot be called again.
+    planned: Sequence[Branch] | None = None
+    branches: list[Branch] = field(default_factory=list)
+    has_unknown_values: bool = False
+    was_stopped: bool = False
     # What this run's tensors would take on a card: now, and at most.
     live_bytes: int = 0
     peak_bytes: int = 0
@@ -76,8 +121,41 @@ class Recording:
             self.gaps.append(gap)
 
     def stop(self, reason: str, where: SourceLine | None = None) -> NoReturn:
+        if self._is_wording_a_failed_assertion():
+            raise AssertionError
         self.gap(reason, where, covered="the launches before this line")
+        self.was_stopped = True
         raise CannotFollow(reason)
+
+    def choose(self, check: Check | None = None, for_the_sample: bool | None = None) -> bool:
+        """Answer a truth test on an unknown value. The runner calls the case again for the other answer."""
+        check, place = check or bytecode.check_at(user_frame()), len(self.branches)
+        if self.planned is None:
+            self.gap("Python tests a value that only a real run could give, in code that cannot be run both ways.")
+            self.was_stopped = True
+        elif sum(branch.check is None for branch in self.branches) >= MOST_RUNS:
+            self.stop(TOO_MANY_BRANCHES)
+        if self.planned and place < len(self.planned):
+            answer = self.planned[place].answer
+        elif for_the_sample is not None:
+            answer = for_the_sample
+        else:
+            answer = check is None or not check.failing_answer
+        stack = tuple((frame.f_code, frame.f_lasti) for frame in _frames(user_frame()))
+        self.branches.append(Branch(answer, user_line(), stack, check, for_the_sample))
+        return answer
+
+    def _is_wording_a_failed_assertion(self) -> bool:
+        """The message of `assert ok, f"{float(error)}"` changes nothing, so it need not be followed."""
+        last = self.branches[-1] if self.branches else None
+        if last is None or last.check is None or not last.fails_a_check:
+            return False
+        code = last.stack[0][0]
+        return any(frame.f_code is code and frame.f_lasti in last.check.message for frame in _frames(user_frame()))
+
+
+def _frames(innermost: FrameType) -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(innermost))
 
 
 _current = Recording(lambda captured: ())
@@ -91,11 +169,17 @@ def current() -> Recording:
 def recorded(recording: Recording) -> Iterator[None]:
     global _current
     _current = recording
+    patches.check()
     try:
         yield
     except CannotFollow:
         return
-    for draw in recording.draws_read:
-        if draw.launched_after_read and not draw.reached_a_kernel:
+    finally:
+        patches.check()
+    for source in recording.inputs_read:
+        if not source.reached_a_kernel:
             reason = "Python reads a random integer here, so the launches that follow are only a sample."
-            recording.gap(reason, draw.read_at, covered="one of its values; pass it as a size to search them")
+            recording.gap(reason, source.read_at, covered="one of its values; pass it as a size to search them")
+    for handover in recording.handovers:
+        if not handover.reached_cute_dsl:
+            recording.gap(FOREIGN, handover.where)

@@ -21,7 +21,7 @@ _MAX_INSTRUCTIONS = 200_000
 _MAX_DEPTH = 32
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def inline_calls(module: Module, kernel: Function) -> Function:
     """Recursive, indirect and external calls stay. Arguments and results become moves between registers."""
     if not any(instruction.opcode == "call" for instruction in kernel.instructions):

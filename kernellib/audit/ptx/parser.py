@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from kernellib.audit.model.records import SourceLine
 from kernellib.audit.ptx.operands import parse_operands
 from kernellib.audit.ptx.syntax import (
     Function,
@@ -19,7 +20,6 @@ from kernellib.audit.ptx.syntax import (
     Variable,
     parse_type,
 )
-from kernellib.audit.records import SourceLine
 
 _COMMENT_OR_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?(?:// end inline asm|\Z)", re.DOTALL)
@@ -38,16 +38,17 @@ _STATEMENT = re.compile(
     re.VERBOSE,
 )
 _HEADER = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\)\s*)?([\w$]+)\s*(?:\(([^)]*)\))?")
-_THREAD_BOUND = re.compile(r"\.(?:max|req)ntid\s+(\d{1,9}(?:\s*,\s*\d{1,9})*)")
+_DIRECTIVE = re.compile(r"\.(\w+)([^.]*)")
+_NUMBER = re.compile(r"0[xX][\da-fA-F]{1,8}|\d{1,9}")
 _INSTRUCTION = re.compile(r"(?:@\s*(!?)\s*([%\w$]+)\s+)?([a-z]\w*(?:\.[\w:]+)*)(?![\w.])(.*)", re.DOTALL)
 _DECLARATION = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([^=]*)")
 _DECLARED_NAME = re.compile(r"([%\w$]+)\s*(?:<(\d{1,9})>)?((?:\s*\[\s*\d{0,18}\s*\])*)")
 _WARP_SIZE = 32
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def parse(text: str) -> Module:
-    """Raises `PtxError` if the text is malformed. Instructions are not checked against the instruction set."""
+    """Raises `PtxError` if the text is malformed. `isa.unsupported` says whether an instruction is a known one."""
     return _Parser(text).module()
 
 
@@ -73,7 +74,7 @@ class _Body:
     is_entry: bool
     parameters: tuple[Variable, ...]
     results: tuple[Variable, ...]
-    max_threads: int | None
+    directives: dict[str, tuple[int, ...]]
     statements: list[tuple[str, int, Location | None, tuple[_Scope, ...]]] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
 
@@ -86,6 +87,7 @@ class _Parser:
         self._files = {int(n): f"{a}/{b}" if b else a for n, a, b in _FILE.findall(self._text)}
         self._functions: dict[str, Function] = {}
         self._variables: dict[str, Variable] = {}
+        self._unsupported_directives: list[str] = []
         self._body: _Body | None = None
         self._scopes: tuple[_Scope, ...] = ()
         self._location: Location | None = None
@@ -106,11 +108,13 @@ class _Parser:
             self._statement(match.lastgroup, match[match.lastgroup], start)
         if self._body is not None:
             raise PtxError(f"the body of {self._body.name} is not closed", self._line)
-        return Module(self._functions, self._variables)
+        return Module(self._functions, self._variables, tuple(self._unsupported_directives))
 
     def _statement(self, kind: str, text: str, position: int) -> None:
         if kind == "line" and text.startswith(".loc"):
             self._locate(text)
+        elif kind == "line" and text.startswith(".address_size") and text.split()[1:2] != ["64"]:
+            self._unsupported_directives.append(text[1:].strip())
         elif kind == "header":
             self._begin_function(text)
         elif kind == "brace" and text == "{":
@@ -138,10 +142,12 @@ class _Parser:
         header = _HEADER.search(text)
         if header is None or self._scopes:
             raise PtxError("cannot read this function header", self._line)
-        bound = _THREAD_BOUND.search(text)
-        max_threads = math.prod(map(int, bound[1].split(","))) if bound else None
+        directives = {
+            name: tuple(int(number, 16 if "x" in number.lower() else 10) for number in _NUMBER.findall(numbers))
+            for name, numbers in _DIRECTIVE.findall(_COMMENT_OR_STRING.sub("", text[header.end() :]))
+        }
         parameters, results = self._listed(header[4]), self._listed(header[2])
-        self._body = _Body(header[3], header[1] == "entry", parameters, results, max_threads)
+        self._body = _Body(header[3], header[1] == "entry", parameters, results, directives)
         self._location = None
 
     def _listed(self, declarations: str | None) -> tuple[Variable, ...]:
@@ -159,7 +165,7 @@ class _Parser:
         if not self._scopes:
             instructions = tuple(_instruction(*statement) for statement in body.statements)
             self._functions[body.name] = Function(
-                body.name, body.is_entry, body.parameters, instructions, body.labels, body.results, body.max_threads
+                body.name, body.is_entry, body.parameters, instructions, body.labels, body.results, body.directives
             )
             self._body = None
 

@@ -4,12 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 
+from kernellib.audit.ptx import isa
 from kernellib.audit.ptx.flow import Block, Flow
 from kernellib.audit.ptx.syntax import Instruction, registers_in
 
 # Local memory is followed as if it were a part of shared memory that each thread has to itself.
 ON_CHIP = (("shared",), ("local",))
-_MOVES = frozenset({"mov", "selp", "shfl", "ld", "ldu", "st", "atom", "red", "ldmatrix", "stmatrix"})
+_MOVES = frozenset({"mov", "selp", "shfl", "ld", "ldu", "st", "atom", "red", "cp", "ldmatrix", "stmatrix"})
 # They name memory, but neither fault nor change a value that the kernel reads.
 _HINTS = frozenset({"prefetch", "prefetchu", "applypriority", "createpolicy", "fence", "mbarrier"})
 
@@ -37,12 +38,18 @@ def is_hint(instruction: Instruction) -> bool:
 
 
 def may_touch_global(instruction: Instruction) -> bool:
-    """An access that names no state space is generic, and may be global."""
-    if instruction.opcode == "call":
+    """Constant memory counts as global. An access that names no state space is generic, and may be global.
+
+    So may an instruction that is not known.
+    """
+    if instruction.opcode == "call" or isa.unsupported(instruction):
         return True
     if not instruction.addresses or is_hint(instruction):
         return False
-    return "global" in instruction.spaces or not instruction.spaces
+    if instruction.opcode == "tcgen05" and "alloc" not in instruction.modifiers:
+        # These addresses are in Blackwell's tensor memory.
+        return False
+    return "global" in instruction.spaces or "const" in instruction.spaces or not instruction.spaces
 
 
 def _reads_shared(instruction: Instruction) -> bool:
@@ -60,7 +67,7 @@ def _is_partial_barrier(instruction: Instruction) -> bool:
     return counts_threads or instruction.opcode == "mbarrier"
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=512)
 def address_slice(flow: Flow, followed_stores: frozenset[Instruction] = frozenset()) -> Slice:
     everything = [instruction for block in flow.blocks for instruction in block.instructions]
     definitions = defaultdict(list)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from kernellib.audit.records import SourceLine
+from kernellib.audit.model.records import SourceLine
 
 _TYPE = re.compile(r"([bsu]|f|bf|tf)(8|16|32|64|128)(?:x([24]))?|pred|u?e\dm\d(?:x\d)?")
 _SPACES = ("global", "shared", "local", "const", "param")
@@ -102,6 +102,10 @@ class Instruction:
         return tuple(name for name in names if name in _SPACES)
 
     @cached_property
+    def vector_length(self) -> int:
+        return next((int(modifier[1:]) for modifier in self.modifiers if modifier in ("v2", "v4", "v8")), 1)
+
+    @cached_property
     def has_result(self) -> bool:
         if not self.operands or not isinstance(self.operands[0], Register | Group):
             return False
@@ -140,14 +144,22 @@ class Function:
     # Each label's position in `instructions`.
     labels: dict[str, int]
     results: tuple[Variable, ...] = ()
-    # From `.maxntid` or `.reqntid`: a larger block fails to launch.
-    max_threads: int | None = None
+    # The directives of the header, such as `.reqntid 128`, by name and with their numbers.
+    directives: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def required(self, directive: str) -> tuple[int, int, int] | None:
+        """The three sizes that `reqntid` or `reqnctapercluster` demands of a launch, if the kernel has it."""
+        if directive not in self.directives:
+            return None
+        x, y, z = (*self.directives[directive], 1, 1, 1)[:3]
+        return x, y, z
 
 
 @dataclass(frozen=True, eq=False)
 class Module:
     functions: dict[str, Function]
     variables: dict[str, Variable]
+    unsupported_directives: tuple[str, ...] = ()
 
     def entry(self, name: str) -> Function:
         """The kernel of this name, or the only kernel, since compilers mangle names."""

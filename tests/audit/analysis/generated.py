@@ -1,9 +1,10 @@
 """Random Triton kernels, each with an oracle that runs its source on every lane and shares no code with the analysis.
 
-For a long campaign: python -m tests.audit.analysis.generated FIRST_SEED N_KERNELS
+For a long campaign: python -m tests.audit.analysis.generated FIRST_SEED N_KERNELS [narrow]
 """
 
 import collections
+import contextlib
 import importlib.util
 import random
 import sys
@@ -11,10 +12,13 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import triton
+from triton.backends.nvidia.compiler import CUDABackend
 
-from kernellib.audit.analysis import analyse
+from kernellib.audit.checks.run import analyse
 from tests.audit.analysis.launching import known, launch, ranged, tensor
 
 _TABLE_SIZE = 4096
@@ -27,10 +31,21 @@ def kernel(out, table, n, stride, d, trips):
     lane = tl.arange(0, {lanes})
     carried = pid + lane * 0
     for i in {loop}:
-        index = tl.load(table + {position})
+        index = tl.load(table + {position}).to(tl.int32)
         tl.store(out + {offset} + lane * 0, 1.0, mask={mask})
         carried += {advance}
 """
+
+
+@contextlib.contextmanager
+def compiling_to_ptx(folder):
+    """Skips ptxas. The cache is a private one, since a real launch must never find these kernels."""
+    with (
+        triton.knobs.cache.scope(),
+        mock.patch.object(CUDABackend, "make_cubin", lambda self, ptx, *rest: ptx.encode()),
+    ):
+        triton.knobs.cache.dir = str(folder)
+        yield
 
 
 def _truncating_divide(a, b):
@@ -63,6 +78,7 @@ class Node:
     text: str
     bits: int = 32
     operands: tuple = ()
+    signed: bool = True
 
     def __str__(self):
         return self.text.format(*self.operands)
@@ -76,20 +92,36 @@ class Node:
         result = np.asarray(values[0] if len(values) == 1 else _BINARY[self.text](*values), object)
         if self.bits == 1 or not wraps:
             return result
-        return (result + 2 ** (self.bits - 1)) % 2**self.bits - 2 ** (self.bits - 1)
+        low = -(2 ** (self.bits - 1)) if self.signed else 0
+        return (result - low) % 2**self.bits + low
 
 
 def _binary(text, left, right):
     return Node(text, max(left.bits, right.bits), (left, right))
 
 
-def _cast(node, bits):
-    return Node(f"tl.cast({{}}, tl.int{bits})", bits, (node,))
+def _cast(node, bits, signed=True):
+    return Node(f"tl.cast({{}}, tl.{'int' if signed else 'uint'}{bits})", bits, (node,), signed)
+
+
+def _narrow_number(rng, inner):
+    """Up to two operations in an 8- or 16-bit type. A literal takes the type of the other operand."""
+    bits, signed = rng.choice([8, 16]), rng.random() < 0.5
+    node = _cast(inner, bits, signed)
+    for _ in range(rng.randrange(3)):
+        text = rng.choice(["({} + {})", "({} * {})", "({} // {})", "({} % {})", "({} >> {})", "({} & {})"])
+        other = Node(str(rng.choice([1, 2, 5] if ">>" in text else [3, 4, 7, 16, 100])))
+        if text in ("({} + {})", "({} * {})") and rng.random() < 0.4:
+            other = _cast(Node(rng.choice(["lane", "pid", "index"])), bits, signed)
+        node = Node(text, bits, (node, other), signed)
+    return _cast(node, rng.choice([32, 32, 64]))
 
 
 def random_number(rng, depth, names):
     if depth == 0 or rng.random() < 0.1:
         return Node(rng.choice(names))
+    if rng.narrow and rng.random() < 0.4:
+        return _narrow_number(rng, random_number(rng, depth - 1, names))
     inner = random_number(rng, depth - 1, names)
 
     def one_of(*choices):
@@ -132,8 +164,11 @@ def _subtrees(node):
 
 
 class GeneratedKernel:
-    def __init__(self, seed, folder):
+    def __init__(self, seed, folder, narrow=False):
+        """With `narrow`, some of the arithmetic is in 8 and 16 bits, signed or not, and so are the loaded indices."""
         rng = self._rng = random.Random(seed)
+        rng.narrow = narrow
+        self._index_type = rng.choice(["int8", "uint8", "int16", "int32"]) if narrow else "int32"
         names = ["pid", "lane", "i", "index", "carried", "lane"]
         self._lanes, self._num_warps = rng.choice([(16, 1), (32, 1), (64, 1), (64, 2), (128, 1)])
         self._start, self._step = Node(rng.choice(["0", "0", "pid", "d"])), rng.choice([1, 1, 2, 5])
@@ -142,6 +177,7 @@ class GeneratedKernel:
         self._advance = _cast(self._advance, 32)
         self._offset = random_number(rng, rng.choice([2, 3, 3, 4]), names)
         subject = rng.choice([None, *(tree for tree in _subtrees(self._offset) if not tree.text.isdigit())])
+        subject = _cast(subject, 32) if narrow and subject and subject.bits < 32 else subject
         self._mask = random_condition(rng, 2, names, subject) if rng.random() < 0.8 else None
         stages = rng.choice([1, 1, 3])
         self.source = _TEMPLATE.format(
@@ -152,7 +188,7 @@ class GeneratedKernel:
             mask=self._mask,
             advance=self._advance,
         )
-        path = Path(folder) / f"generated_{seed}.py"
+        path = Path(folder) / f"generated_{seed}_{narrow}.py"
         path.write_text(self.source)
         spec = importlib.util.spec_from_file_location(path.stem, path)
         module = importlib.util.module_from_spec(spec)
@@ -186,23 +222,37 @@ class GeneratedKernel:
             "trips": rng.choice([0, 1, 2, 4, 7, 11]),
         }
         n_programs, low = rng.choice([1, 2, 5]), rng.choice([-1, 0, 0, 3, 30_000])
+        limits = np.iinfo(self._index_type)
+        low = min(max(low, limits.min), limits.max - 200) if self._index_type != "int8" else min(low, 100)
         if rng.random() < 0.5:
             candidates = np.repeat(np.arange(low, low + 4)[:, None], _TABLE_SIZE, axis=1)
-            table = ranged(_TABLE_SIZE, low, low + 3)
+            table = ranged(_TABLE_SIZE, low, low + 3, self._index_type)
         else:
-            candidates = np.random.default_rng(rng.randrange(2**32)).integers(low, low + 200, (1, _TABLE_SIZE))
-            table = known(candidates)
+            candidates = np.random.default_rng(rng.randrange(2**32)).integers(
+                low, min(low + 200, limits.max), (1, _TABLE_SIZE)
+            )
+            table = known(candidates, self._index_type)
         offset, live = self._run(scalars, n_programs, candidates, wraps=True)
         meant, should_live = self._run(scalars, n_programs, candidates, wraps=False)
         # The tensor ends at the last element that is meant, or one short of it.
         size = min(max(int(meant[should_live].max(initial=0)) + rng.choice([0, 1, 1, 1]), 0), 2**40)
         wrapped = (live != should_live) | (live & (offset != meant).astype(bool))
-        wrong = wrapped | (live & ((offset < 0) | (offset >= size)).astype(bool))
+        outside = live & ((offset < 0) | (offset >= size)).astype(bool)
+        wrong = wrapped | outside
 
         record = launch(self._kernel, n_programs, tensor(size), table, *scalars.values(), num_warps=self._num_warps)
         result = analyse(record, time.monotonic() + 20)
+        if any("extracts a field" in it.statement for it in result.assumptions):
+            # The cast is judged by its effect: the address is out of bounds without it, and must be inside with it.
+            assert (live & ((meant < 0) | (meant >= size)).astype(bool)).any() or not wrapped.any(), self.source
+            assert result.verdict != "clean" or not outside.any(), self.source
+            return "field", result.verdict
         expected = "fault" if wrong.any() else "clean"
         context = f"{self.source}\n{scalars}, {n_programs} programs, size {size}, index from {low}\n{result}"
+        if self._rng.narrow and result.assumptions and (expected, result.verdict) == ("fault", "clean"):
+            # An assumption may excuse a wrap, but never an access outside the tensor.
+            assert not outside.any(), context
+            return "assumed", "clean"
         assert result.verdict in (expected, "undecided"), f"expected {expected}\n{context}"
         for finding in (finding for finding in result.findings if finding.severity == "fault"):
             if finding.tensor != "out":
@@ -212,7 +262,9 @@ class GeneratedKernel:
             where = finding.witness.program[0]
             if finding.witness.iterations and "num_stages=1" in self.source:
                 where = (where, slice(finding.witness.iterations[0].index, None))
-            blamed = (wrapped if finding.kind == "overflow" else wrong & ~wrapped)[where]
+            # A negative number that is read as unsigned counts as no wrap, so its access is reported as out of bounds.
+            out_of_bounds = outside if self._rng.narrow else outside & ~wrapped
+            blamed = (wrapped if finding.kind == "overflow" else out_of_bounds)[where]
             # A vector store is reported by its first element, and offsets count modulo 2^64 bytes.
             distances = (offset[where][blamed] - finding.landing.offset_bytes // 4) % 2**62
             assert (distances < 4).any(), f"no such lane\n{context}"
@@ -220,11 +272,11 @@ class GeneratedKernel:
 
 
 if __name__ == "__main__":
-    first_seed, n_kernels = map(int, sys.argv[1:])
+    first_seed, n_kernels = map(int, sys.argv[1:3])
     outcomes = collections.Counter()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, compiling_to_ptx(folder):
         for seed in range(first_seed, first_seed + n_kernels):
-            kernel = GeneratedKernel(seed, folder)
+            kernel = GeneratedKernel(seed, folder, narrow="narrow" in sys.argv)
             for attempt in range(12):
                 try:
                     outcome = kernel.check_one_launch()

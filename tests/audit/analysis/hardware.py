@@ -18,7 +18,7 @@ from kernellib.audit.analysis.proof.evaluation import Evaluator, variables_in
 from kernellib.audit.analysis.symbolic.expression import expression_pool
 from kernellib.audit.analysis.symbolic.logic import all_of
 from kernellib.audit.analysis.symbolic.rewrite import intended, machine
-from kernellib.audit.records import Launch, Storage, TensorArgument
+from kernellib.audit.model.records import Launch, Storage, TensorArgument
 from tests.audit.analysis.generated import random_condition, random_number
 from tests.audit.analysis.launching import SITE
 

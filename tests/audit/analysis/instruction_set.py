@@ -42,6 +42,15 @@ def _lop3(a, b, c, table):
     return sum((table >> ((a >> i & 1) * 4 + (b >> i & 1) * 2 + (c >> i & 1)) & 1) << i for i in range(32))
 
 
+def _dot_product(count, first_byte, a_sign, b_sign):
+    def apply(a, b, c):
+        bits = 32 // count
+        pairs = [(a >> bits * i, b >> 8 * (first_byte + i)) for i in range(count)]
+        return c + sum(_read(x, f"{a_sign}{bits}") * _read(y, f"{b_sign}8") for x, y in pairs)
+
+    return apply
+
+
 def _halves(operation, type_):
     def apply(a, b):
         return sum(operation(_read(a >> s, type_), _read(b >> s, type_)) % 2**16 << s for s in (0, 16))
@@ -61,7 +70,8 @@ def _forms(rng):
     relation, holds = rng.choice(
         [("eq", int.__eq__), ("ne", int.__ne__), ("lt", int.__lt__), ("le", int.__le__), ("ge", int.__ge__)]
     )
-    wide = 2 * int(narrow[1:])
+    wide, signs = 2 * int(narrow[1:]), (sign, source[0])
+    dotted = f"{sign}32.{source[0]}32"
     return [
         (f"add.{t}", bits, [t, t], int.__add__),
         (f"sub.{t}", bits, [t, t], int.__sub__),
@@ -71,6 +81,9 @@ def _forms(rng):
         (f"mad.lo.{t}", bits, [t, t, t], lambda x, y, z: x * y + z),
         (f"mad.hi.{t}", bits, [t, t, t], lambda x, y, z: (x * y >> bits) + z),
         (f"mad.wide.{narrow}", wide, [narrow, narrow, f"s{wide}"], lambda x, y, z: x * y + z),
+        (f"dp4a.{dotted}", 32, ["b32"] * 3, _dot_product(4, 0, *signs)),
+        (f"dp2a.lo.{dotted}", 32, ["b32"] * 3, _dot_product(2, 0, *signs)),
+        (f"dp2a.hi.{dotted}", 32, ["b32"] * 3, _dot_product(2, 2, *signs)),
         (f"div.{t}", bits, [t, divisor], _quotient),
         (f"rem.{t}", bits, [t, abs(divisor)], lambda x, y: x - y * _quotient(x, y)),
         (f"neg.s{bits}", bits, [t], int.__neg__),

@@ -12,9 +12,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kernellib.audit.analysis import analyse
+from kernellib.audit.checks.run import analyse
+from kernellib.audit.model.records import Launch, SourceLine, Storage, TensorArgument, ValueRange
 from kernellib.audit.ptx import parse
-from kernellib.audit.records import Launch, SourceLine, Storage, TensorArgument, ValueRange
 
 SITE = SourceLine("case.py", 1)
 _POINTEES = {"float32": "fp32", "float16": "fp16", "int64": "i64", "int32": "i32", "int16": "i16", "int8": "i8"}
@@ -41,19 +41,20 @@ def ranged(size, low, high, dtype="int32", **details):
 
 
 @functools.cache
-def _compile(kernel, signature, constants, options):
+def _compile(kernel, signature, constants, options, capability):
     aligned = {(i,): [["tt.divisibility", 16]] for i, (_, type_) in enumerate(signature) if type_.startswith("*")}
     source = ASTSource(kernel, dict(signature), dict(constants), aligned)
-    return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=dict(options))
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=dict(options))
 
 
-def launch(kernel, grid, *arguments, num_warps=1, **constants):
+def launch(kernel, grid, *arguments, num_warps=1, capability=90, **constants):
     """Like `kernel[grid](*arguments, **constants)`, except that integers are never specialised."""
     named = dict(zip(kernel.arg_names, arguments, strict=False))
     signature = {name: _type_of(argument) for name, argument in named.items()} | dict.fromkeys(constants, "constexpr")
     signature = tuple((name, signature[name]) for name in kernel.arg_names)
-    compiled = _compile(kernel, signature, tuple(constants.items()), (("num_warps", num_warps),))
-    return ptx_launch(compiled.asm["ptx"], grid, 32 * compiled.metadata.num_warps, **named)
+    compiled = _compile(kernel, signature, tuple(constants.items()), (("num_warps", num_warps),), capability)
+    record = ptx_launch(compiled.asm["ptx"], grid, 32 * compiled.metadata.num_warps, **named)
+    return dataclasses.replace(record, launcher="triton", ttir=compiled.asm["ttir"])
 
 
 def ptx_launch(ptx, grid, n_threads, **arguments):

@@ -12,11 +12,12 @@ import sys
 import time
 import traceback
 
-from kernellib.audit.analysis import analyse
+from kernellib.audit.checks.run import analyse
 from kernellib.audit.ptx import PtxError
-from tests.audit.analysis import test_bounds, test_data_flow, test_loops
+from tests.audit.analysis.execution import test_data_flow, test_loops
 from tests.audit.analysis.instruction_set import instruction_launch
 from tests.audit.analysis.launching import launch, ranged, tensor
+from tests.audit.checks import test_global_bounds
 
 _TOKEN = re.compile(r"[%$]?\w+|\S")
 _ODD_TOKENS = [
@@ -43,7 +44,7 @@ def _originals():
         launch(test_loops.linked_list, 4, tensor(1000), ranged(1000, -1, 999)),
         launch(test_data_flow.combine, 1, tensor(999), ranged(128, 0, 7, "int64"), MODE="max", num_warps=2),
         launch(test_data_flow.append, 8, tensor(8), ranged(1, 0, 0)),
-        launch(test_bounds.through_call, 10, tensor(10)),
+        launch(test_global_bounds.through_call, 10, tensor(10)),
         *(instruction_launch(seed)[0] for seed in range(3)),
     ]
     return [dataclasses.replace(each, ptx=re.sub(r"//.*|\.section[^}]*}", "", each.ptx)) for each in launches]

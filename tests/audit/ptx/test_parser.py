@@ -1,10 +1,10 @@
 import pytest
 
+from kernellib.audit.model.records import SourceLine
 from kernellib.audit.ptx import PtxError, parse
 from kernellib.audit.ptx.flow import Loop, UnstructuredFlowError, control_flow
 from kernellib.audit.ptx.slicing import address_slice
 from kernellib.audit.ptx.syntax import Address, Group, Immediate, Name, Register
-from kernellib.audit.records import SourceLine
 
 
 def module(body):

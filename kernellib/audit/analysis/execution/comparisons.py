@@ -3,7 +3,7 @@
 from kernellib.audit.analysis.execution.integers import as_number, view
 from kernellib.audit.analysis.symbolic import logic
 from kernellib.audit.analysis.symbolic.expression import Expr, trailing_zeros
-from kernellib.audit.analysis.symbolic.words import Word, cast
+from kernellib.audit.analysis.symbolic.words import Word, assume, cast, tested_for_divisibility
 
 
 def compare(relation: str, a: Expr, b: Expr, word: Word) -> Expr | None:
@@ -38,8 +38,14 @@ def _below(a: Expr, b: Expr, word: Word) -> Expr:
     if b.within(signed.low, signed.high) and a.within(0, signed.high):
         return logic.any_of([logic.less(b, 0), logic.less(a, b)])
     # `x % d == 0` compiles to a comparison of x times the inverse of d, which wraps by design.
-    left, right = (cast(x, word) if _has_inverse(x, y) else view(x, word) for x, y in ((a, b), (b, a)))
+    left, right = (_inverse_product(x, word) if _has_inverse(x, y) else view(x, word) for x, y in ((a, b), (b, a)))
     return logic.less(left, right)
+
+
+def _inverse_product(product: Expr, word: Word) -> Expr:
+    tested = tested_for_divisibility(product, word)
+    assume("This comparison tests divisibility or a hash, so its operand may overflow.", tested or product, word)
+    return cast(product, word)
 
 
 def _has_inverse(product: Expr, bound: Expr) -> bool:

@@ -17,10 +17,10 @@ from kernellib.audit.analysis.proof.solver import Solver
 from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, WRAP, ZERO, Atom, Expr, constant, symbol
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import intended, substitution
+from kernellib.audit.model.records import SourceLine
 from kernellib.audit.ptx.flow import Block, Loop
 from kernellib.audit.ptx.slicing import may_touch_global, writes_shared
 from kernellib.audit.ptx.syntax import Instruction
-from kernellib.audit.records import SourceLine
 
 # Edges by the block that they lead to. None is the end of the thread.
 Exits = dict[Block | None, list[Edge]]
@@ -100,7 +100,7 @@ class _LoopRun:
         self._branch: Instruction = jumps[0]
         self._source = self._branch.location.source if self._branch.location else SourceLine("<unknown>", 0)
         result = state.result
-        self._marks = (len(result.accesses), len(result.loop_bounds), len(result.obstacles))
+        self._marks = (len(result.accesses), len(result.loop_bounds), len(result.obstacles), len(result.excuses))
 
     def bypass(self) -> Block | None:
         """Where the loop leads, if nothing in it matters, as when it waits on a barrier or works on floats."""
@@ -124,6 +124,7 @@ class _LoopRun:
         """Run the body for all values of `counter` at once, in place of any earlier attempt."""
         result, frames = self._state.result, self._state.shared_memory.frames
         del result.accesses[self._marks[0] :], result.loop_bounds[self._marks[1] :], result.obstacles[self._marks[2] :]
+        del result.excuses[self._marks[3] :]
         frames.append(frame)
         outcome = self._run_pass(counter.expr, self._entry.registers | variables, frame.path)
         frames.pop()
@@ -171,7 +172,7 @@ class _LoopRun:
             lambda expr: rename(known(expr)),
             all_of([self._path, trial.repeats]),
             counter,
-            lambda r, low, high: self._invent(r.register, counter.expr, low, high),
+            lambda r, low, high, zeros: self._invent(r.register, counter.expr, low, high, zeros),
         )
         varying = provisional.uses + sum(drift.uses for drift in drifts.values())
         values = {r.register: _carried(f, initial[r.register], ends[r.register], varying) for r, f in forms.items()}
@@ -223,10 +224,10 @@ class _LoopRun:
                 )
         return outcome, frame
 
-    def _invent(self, what: str, index: Expr, low: int, high: int) -> Expr:
+    def _invent(self, what: str, index: Expr, low: int, high: int, zeros: int = 0) -> Expr:
         state, outer = self._state, self._state.passes
         state.passes = (*outer, Pass(self._source, index))
-        expr = state.invent((self._loop, what), low, high)
+        expr = state.invent((self._loop, what), low, high, zeros)
         state.passes = outer
         return expr
 

@@ -9,7 +9,7 @@ from kernellib.audit.analysis.symbolic.arithmetic import divide
 from kernellib.audit.analysis.symbolic.expression import TRUE, WRAP, Atom, Expr, atoms_in, remembered
 from kernellib.audit.analysis.symbolic.logic import all_of, negate
 from kernellib.audit.analysis.symbolic.words import Word, cast, pack
-from kernellib.audit.records import TensorArgument, ValueRange
+from kernellib.audit.model.records import TensorArgument, ValueRange
 
 _MAX_POINTER_CHOICES = 6
 

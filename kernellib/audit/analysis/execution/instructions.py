@@ -7,11 +7,12 @@ from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.comparisons import compare
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
 from kernellib.audit.analysis.execution.paths import choose
-from kernellib.audit.analysis.execution.results import Value
+from kernellib.audit.analysis.execution.results import Excuse, Value
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import arithmetic, logic, words
-from kernellib.audit.analysis.symbolic.expression import FALSE, WRAP, Expr, table
+from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, WRAP, ZERO, Expr, constant, table
 from kernellib.audit.analysis.symbolic.rewrite import from_threads
+from kernellib.audit.ptx import isa
 from kernellib.audit.ptx.slicing import is_float_arithmetic, is_hint, may_touch_global
 from kernellib.audit.ptx.syntax import Group, Instruction, Name, PtxError, Register
 
@@ -22,11 +23,15 @@ _HARMLESS_FUNCTIONS = ("vprintf", "__assertfail")
 def execute(state: State, instruction: Instruction) -> None:
     state.n_executed += 1
     handler = _HANDLERS.get(instruction.opcode)
-    if is_float_arithmetic(instruction) and not instruction.addresses:
+    if problem := isa.unsupported(instruction):
+        _unmodelled(state, instruction, problem)
+    elif is_float_arithmetic(instruction) and not instruction.addresses:
         for i, register in enumerate(_results(instruction)):
             state.assign(instruction, register, Value(_from_float(state, instruction, i, register), instruction))
     elif handler is None or is_hint(instruction) or handler(state, instruction) is False:
         _unmodelled(state, instruction)
+    state.result.excuses += [Excuse(instruction, state.path, wrap) for wrap in words.take_intended_wraps()]
+    narrow_words.note_examined(state, instruction)
 
 
 def _results(instruction: Instruction) -> list[Register]:
@@ -43,12 +48,12 @@ def _from_float(state: State, instruction: Instruction, position: int, register:
     return value if register.bits == 1 else float_bits.noted(value)
 
 
-def _unmodelled(state: State, instruction: Instruction) -> None:
+def _unmodelled(state: State, instruction: Instruction, problem: str | None = None) -> None:
     if may_touch_global(instruction):
         reads_only = instruction.spaces == ("shared", "global")
         by_map = "tensor" in instruction.modifiers or instruction.opcode == "tensormap"
         what = "this kind of tensor map (TMA)" if by_map else instruction.mnemonic
-        state.obstruct(instruction, f"{what} is not modelled", may_write=not reads_only)
+        state.obstruct(instruction, problem or f"{what} is not modelled", may_write=not reads_only)
     if instruction.addresses and not is_hint(instruction) and instruction.spaces[:1] in (("shared",), ()):
         memory.clobber_shared(state)
     for i, register in enumerate(_results(instruction)):
@@ -74,7 +79,7 @@ def _arithmetic(state: State, instruction: Instruction) -> bool:
     if len(instruction.operands) != count + 1 or isinstance(instruction.operands[0], Group):
         return False
     joined = halves.joined_by_or(*sources) if instruction.mnemonic == "or.b64" else None
-    if idiom := joined or narrow_words.written_cast(instruction, sources):
+    if idiom := joined or narrow_words.written_cast(state, instruction, sources):
         state.assign(instruction, instruction.operands[0], idiom)
         return True
     operands = [narrow_words.first_operand(instruction, sources), *(source.expr for source in sources[1:])]
@@ -87,7 +92,7 @@ def _arithmetic(state: State, instruction: Instruction) -> bool:
         by_zero = logic.is_zero(integers.view(sources[1].expr, integers.word_of(instruction)))
         if by_zero is not FALSE:
             result = logic.select(by_zero, state.data(instruction, instruction.types[0].bits), result)
-    result = narrow_words.without_compiler_wraps(result, instruction, sources)
+    result = narrow_words.without_compiler_wraps(state, result, instruction, sources)
     state.assign(instruction, instruction.operands[0], Value(result, instruction, tuple(sources)))
     return True
 
@@ -119,7 +124,7 @@ def _mov(state: State, instruction: Instruction) -> None:
 def _cvta(state: State, instruction: Instruction) -> None:
     (source,) = _sources(state, instruction, 1)
     expr = source.expr
-    if instruction.spaces[:1] not in (("global",), ()):
+    if instruction.spaces[:1] not in (("global",), ("const",), ()):
         expr += window(instruction.spaces[0]) * (-1 if "to" in instruction.modifiers else 1)
     state.assign(instruction, instruction.operands[0], Value(expr, None, (source,)))
 
@@ -138,7 +143,7 @@ def _setp(state: State, instruction: Instruction) -> bool:
     holds = compare(instruction.modifiers[0], left, right, word)
     if holds is None:
         return False
-    holds = narrow_words.without_compiler_wraps(holds, instruction, sources)
+    holds = narrow_words.without_compiler_wraps(state, holds, instruction, sources)
     for destination, result in zip(memory.items(instruction.operands[0]), (holds, logic.negate(holds)), strict=False):
         if combination == "xor":
             result = logic.choose_condition(sources[2].expr, logic.negate(result), result)
@@ -148,37 +153,64 @@ def _setp(state: State, instruction: Instruction) -> bool:
     return True
 
 
+def _takes_part(state: State, instruction: Instruction) -> Expr:
+    """Whether a lane executes this instruction, given that some lane of its warp does."""
+    if not state.constants.warps_may_diverge:
+        return TRUE
+    threads = range(state.constants.n_threads)
+    first_lane = from_threads([thread - thread % WARP_SIZE for thread in threads])
+    parts = logic.conjuncts(logic.all_of([state.path, state.predicate(instruction).expr]))
+    return logic.all_of(part for part in parts if first_lane(part) is not part)
+
+
 def _shfl(state: State, instruction: Instruction) -> bool:
     source, selector, control = _sources(state, instruction, 3)
     mode = next((mode for mode in warps.SHUFFLE_MODES if mode in instruction.modifiers), None)
     n_threads, results = state.constants.n_threads, memory.items(instruction.operands[0])
     if mode is None or n_threads % WARP_SIZE or not results:
         return False
+    present = _takes_part(state, instruction)
+    members = state.value(instruction.operands[-1], instruction, 32).expr
+    if members is not constant(-1):
+        # Only the lanes that the mask names take part.
+        lane = table([thread % WARP_SIZE for thread in range(n_threads)])
+        bit = arithmetic.modulo(arithmetic.divide(members, arithmetic.power_of_two(lane)), 2)
+        named = logic.nonnegative(bit - 1) if members.is_per_thread else TRUE
+        present = logic.all_of([present, named])
     if selector.expr.is_per_thread and control.expr.is_per_thread:
         sources, valid = warps.shuffle_sources(mode, *(v.expr.thread_values(n_threads) for v in (selector, control)))
         value = memory.bounded(state, source, (instruction, "source")).rewritten(from_threads(sources))
         values = [value, Value(table(valid))]
+        # The result matters only in a lane that takes part, so a condition that its source shares with it holds.
+        own = logic.conjuncts(present)
+        present = logic.all_of(part for part in map(from_threads(sources), own) if part not in own)
     elif (source.expr.uses | selector.expr.uses) & WRAP or words.packed(source.expr):
         return False
     else:
         values = [
-            Value(state.invent(instruction, source.expr.low, source.expr.high)),
+            Value(state.invent(instruction, source.expr.low, source.expr.high, source.expr.zeros)),
             Value(state.data(instruction, 1)),
         ]
+        present = TRUE if present is TRUE else state.data((instruction, "present"), 1)
+    if present is not TRUE:
+        # What is read from a lane that has returned is undefined.
+        values[0] = choose(present, values[0], Value(state.data((instruction, "absent"), 32)))
     for destination, value in zip(results, values, strict=False):
         state.assign(instruction, destination, value)
     return True
 
 
 def _across_warp(state: State, instruction: Instruction) -> bool:
-    """`redux` and `vote` over a whole warp, as the five steps of a butterfly."""
+    """`redux` and `vote` over a whole warp, as the five steps of a butterfly. Lanes that have returned are left out."""
     source, members = _sources(state, instruction, 1)[0], state.value(instruction.operands[-1], instruction, 32)
-    combine = next((_REDUCTIONS[name] for name in instruction.modifiers if name in _REDUCTIONS), None)
+    name = next((name for name in instruction.modifiers if name in _REDUCTIONS), None)
     n_threads = state.constants.n_threads
-    if combine is None or n_threads % WARP_SIZE or not members.expr.is_constant or members.expr.constant != -1:
+    if name is None or n_threads % WARP_SIZE or not members.expr.is_constant or members.expr.constant != -1:
         return False
-    if not {"min", "max"}.isdisjoint(instruction.modifiers):
+    if name in ("min", "max"):
         source = Value(integers.view(source.expr, integers.word_of(instruction)), instruction, (source,))
+    neutral = {"min": constant(source.expr.high), "max": constant(source.expr.low), "all": TRUE}.get(name, ZERO)
+    source, combine = choose(_takes_part(state, instruction), source, Value(neutral)), _REDUCTIONS[name]
     for distance in (1, 2, 4, 8, 16):
         if instruction.opcode == "redux":
             source = memory.bounded(state, source, (instruction, distance))

@@ -17,13 +17,14 @@ from kernellib.audit.analysis.symbolic.expression import (
     trailing_zeros,
 )
 from kernellib.audit.analysis.symbolic.rewrite import machine
-from kernellib.audit.analysis.symbolic.words import Word, cast, field, pack, packed
+from kernellib.audit.analysis.symbolic.words import HASHING, Word, assume, cast, field, pack, packed
 from kernellib.audit.ptx.syntax import Instruction
 
 # A right shift by less than this is a division; by more, it may take the top bits of a hash.
 _SHORTEST_HASH_SHIFT = 8
 # The reciprocal that stands for a 32-bit division is at least this large.
 _SMALLEST_RECIPROCAL = 1 << 27
+_BITS = "This operation works on bits and not on a quantity, so its operand may overflow."
 
 
 def word_of(instruction: Instruction) -> Word:
@@ -37,6 +38,7 @@ def view(expr: Expr, word: Word) -> Expr:
     if expr.uses & WRAP and not packed(expr) and machine(expr).within(word.low, word.high):
         return expr
     if word.bits == 64 and words.has_hash_multiplier(expr):
+        assume(HASHING, expr, word)
         return cast(expr, word)
     return words.wrap(expr, word)
 
@@ -53,15 +55,28 @@ def _extended(expr: Expr, word: Word) -> Expr:
 
 
 def _excused(expr: Expr) -> Expr:
-    """The operand of a mask or a remainder. If it is a hash, its wraps were meant."""
-    return machine(expr) if expr.uses & (MULTIPLIED | SCRAMBLED) else expr
+    """The operand of a mask or a remainder. If it looks like a hash, its wraps are assumed to be intended."""
+    return _as_hash(expr) if expr.uses & (MULTIPLIED | SCRAMBLED) else expr
+
+
+def _as_hash(expr: Expr) -> Expr:
+    assume(HASHING, expr)
+    return machine(expr)
+
+
+def _as_bits(expr: Expr, word: Word, statement: str = _BITS) -> Expr:
+    """The bits of a register, whose overflow is assumed to be intended."""
+    if not packed(expr) and not expr.is_per_thread:
+        tested = words.tested_for_divisibility(expr, word)
+        assume(statement, tested or expr, Word(word.bits, signed=False))
+    return cast(machine(expr), word)
 
 
 def _excused_dividend(expr: Expr) -> Expr:
-    """Unsigned arithmetic on data before a remainder is hashing whatever its multiplier. On a position it is not."""
+    """Assume that `(loaded * k) % n` in unsigned integers is a hash. The same arithmetic on a position is not."""
     for atom, _ in expr.terms:
         if atom.op == "wrap" and not atom.data.signed and words.multiplies_data(atom.args[0]):
-            return machine(expr)
+            return _as_hash(expr)
     return _excused(expr)
 
 
@@ -130,6 +145,23 @@ def _mad(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr:
     return with_remainders(_mul(instruction, a, b) + as_number(c, result), result)
 
 
+def _dot_product(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr:
+    """`dp4a` and `dp2a`, which compilers also choose for a product of numbers that they know to be small."""
+
+    def element(register: Expr, index: int, word: Word) -> Expr:
+        bits = field(register, index * word.bits, word.bits)
+        was_packed_whole = (atom := packed(register)) is not None and atom.data == word.bits
+        return view(bits, word) if was_packed_whole else cast(bits, word)
+
+    count = 4 if instruction.opcode == "dp4a" else 2
+    a_type, b_type = instruction.types
+    a_word, b_word = Word(32 // count, a_type.kind == "s"), Word(8, b_type.kind == "s")
+    first_byte = 2 if "hi" in instruction.modifiers else 0
+    products = (multiply(element(a, i, a_word), element(b, first_byte + i, b_word)) for i in range(count))
+    word = Word(32, a_word.signed or b_word.signed)
+    return with_remainders(sum(products, as_number(c, word)), word)
+
+
 def _div(instruction: Instruction, a: Expr, b: Expr) -> Expr:
     word = word_of(instruction)
     return arithmetic.truncating_divide(view(a, word), view(b, word))
@@ -155,12 +187,8 @@ def _logical(op: BitOp, a: Expr, b: Expr, word: Word) -> Expr:
         a, b = b, a
     if op == "and" and b.is_constant and b.constant > 0:
         start, end = trailing_zeros(b.constant), b.constant.bit_length()
-        if b.constant == (1 << end) - (1 << start):
-            if packed(a):
-                return _zero_extended(a, field(a, start, end - start), end - start) * (1 << start)
-            if (word.bits, end) == (64, 32) and start < _SHORTEST_HASH_SHIFT:
-                # How a narrowing to uint32 and the extension back are written.
-                return divide(view(a, Word(32, signed=False)), 1 << start) * (1 << start)
+        if b.constant == (1 << end) - (1 << start) and packed(a):
+            return _zero_extended(a, field(a, start, end - start), end - start) * (1 << start)
     atom = packed(a)
     if atom is not None and (b.is_constant or ((other := packed(b)) is not None and other.data == atom.data)):
         bits = atom.data
@@ -173,7 +201,7 @@ def _logical(op: BitOp, a: Expr, b: Expr, word: Word) -> Expr:
     if op == "xor" and result.uses & SCRAMBLED and mixes_words(a, b):
         unsigned = Word(word.bits, signed=False)
         if (a.uses | b.uses) & WRAP or not all(operand.within(0, unsigned.high) for operand in (a, b)):
-            return bitwise(op, cast(machine(a), unsigned), cast(machine(b), unsigned))
+            return bitwise(op, _as_bits(a, unsigned, HASHING), _as_bits(b, unsigned, HASHING))
     return result
 
 
@@ -188,14 +216,17 @@ def _not(instruction: Instruction, a: Expr) -> Expr:
 
 def _shift_factor(amount: Expr, word: Word) -> Expr:
     """PTX clamps a shift at the width of the word."""
-    return arithmetic.power_of_two(minimum(cast(machine(amount), Word(32, signed=False)), constant(word.bits)))
+    return arithmetic.power_of_two(minimum(_as_bits(amount, Word(32, signed=False)), constant(word.bits)))
 
 
 def _shl(instruction: Instruction, a: Expr, b: Expr) -> Expr:
     word = word_of(instruction)
     shifted = multiply(as_number(a, word), _shift_factor(b, word))
-    # `1 << n` builds a bit mask, whose top bit is no sign.
-    return cast(shifted, Word(word.bits, signed=True)) if a.is_constant and abs(a.constant) == 1 else shifted
+    if not a.is_constant or abs(a.constant) != 1:
+        return shifted
+    signed = Word(word.bits, signed=True)
+    assume("`1 << n` builds a bit mask, so it may reach the sign bit or overflow.", shifted, signed)
+    return cast(shifted, signed)
 
 
 def _shr(instruction: Instruction, a: Expr, b: Expr) -> Expr:
@@ -209,10 +240,14 @@ def _shr(instruction: Instruction, a: Expr, b: Expr) -> Expr:
         signed = Word(word.bits, signed=True)
         # Unsigned, it may be asking for the top bit of a number that was never meant to be signed.
         is_number = (word.signed and a.zeros < shift) or machine(a).within(signed.low, signed.high)
-        sign = logic.less(view(a, signed) if is_number else cast(machine(a), signed), 0)
+        # After a left shift, it tests one bit, and nothing overflows.
+        top = cast(machine(a), signed) if a.zeros >= shift else None
+        sign = logic.less(view(a, signed) if is_number else top or _as_bits(a, signed), 0)
         return -sign if word.signed else sign
     if word.bits - shift < _SHORTEST_HASH_SHIFT and a.zeros >= shift:
         # A left shift and this one extract a bit field.
+        if not a.is_per_thread:
+            assume("These two shifts extract a bit field, so the left shift may overflow.", a, word)
         return divide(cast(a, word), 1 << shift)
     operand = _extended(a, word) if 2 * shift < word.bits else view(a, word)
     hashes = shift >= _SHORTEST_HASH_SHIFT and not word.signed
@@ -222,10 +257,10 @@ def _shr(instruction: Instruction, a: Expr, b: Expr) -> Expr:
 def _shf(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr:
     """The funnel shift. Its bits leave one word for the next on purpose, as in a rotation."""
     word = Word(32, signed=False)
-    amount = cast(machine(c), word)
+    amount = _as_bits(c, word)
     amount = minimum(amount, constant(32)) if "clamp" in instruction.modifiers else modulo(amount, 32)
     down = arithmetic.power_of_two(32 - amount if "l" in instruction.modifiers else amount)
-    return cast(divide(cast(machine(a), word) + cast(machine(b), word) * (1 << 32), down), Word(32, signed=True))
+    return cast(divide(_as_bits(a, word) + _as_bits(b, word) * (1 << 32), down), Word(32, signed=True))
 
 
 def _bfe(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr | None:
@@ -284,7 +319,7 @@ def _prmt(instruction: Instruction, a: Expr, b: Expr, c: Expr) -> Expr | None:
 def _lop3(instruction: Instruction, a: Expr, b: Expr, c: Expr, truth_table: Expr) -> Expr | None:
     if not truth_table.is_constant:
         return None
-    operands = [cast(machine(operand), Word(32, signed=True)) for operand in (a, b, c)]
+    operands = [_as_bits(operand, Word(32, signed=True)) for operand in (a, b, c)]
     result = ZERO
     for row in range(8):
         if truth_table.constant >> row & 1:
@@ -307,7 +342,7 @@ def _cvt(instruction: Instruction, a: Expr) -> Expr:
 
 def _count(instruction: Instruction, a: Expr) -> Expr | None:
     word = word_of(instruction)
-    bits = cast(machine(a), Word(word.bits, signed=False))
+    bits = _as_bits(a, Word(word.bits, signed=False))
     if not bits.is_per_thread:
         return None
     return (
@@ -323,6 +358,8 @@ SEMANTICS: dict[str, tuple[int, Callable[..., Expr | None]]] = {
     "sub": (2, _add),
     "mul": (2, _mul),
     "mad": (3, _mad),
+    "dp2a": (3, _dot_product),
+    "dp4a": (3, _dot_product),
     "div": (2, _div),
     "rem": (2, _rem),
     "neg": (1, lambda instruction, a: -as_number(a, word_of(instruction))),

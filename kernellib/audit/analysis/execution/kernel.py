@@ -1,16 +1,19 @@
 """Execute a whole launch."""
 
+from kernellib.audit.analysis.execution import narrow_words
 from kernellib.audit.analysis.execution.control import run_body
 from kernellib.audit.analysis.execution.parameters import LaunchConstants
 from kernellib.audit.analysis.execution.paths import EVERYWHERE, Edge
-from kernellib.audit.analysis.execution.results import Execution
+from kernellib.audit.analysis.execution.results import Execution, Obstacle
 from kernellib.audit.analysis.execution.state import Options, State
+from kernellib.audit.analysis.symbolic import words
 from kernellib.audit.analysis.symbolic.expression import TRUE
-from kernellib.audit.ptx import parse
+from kernellib.audit.model.records import Launch
+from kernellib.audit.ptx import isa, parse
 from kernellib.audit.ptx.flow import control_flow
 from kernellib.audit.ptx.inlining import inline_calls
 from kernellib.audit.ptx.slicing import address_slice
-from kernellib.audit.records import Launch
+from kernellib.audit.ptx.triton_ir import causes_in
 
 
 def execute(launch: Launch, options: Options, deadline: float) -> Execution:
@@ -20,6 +23,16 @@ def execute(launch: Launch, options: Options, deadline: float) -> Execution:
     flow = control_flow(kernel)
     slice_ = address_slice(flow, options.followed_stores)
     state = State(module, LaunchConstants(launch, module, kernel), slice_, options, deadline)
+    state.causes = causes_in(launch.ttir) if launch.ttir else None
+    if problem := isa.unsupported_directive(module, kernel):
+        state.result.obstacles.append(Obstacle(None, TRUE, problem, may_write=True))
+    words.take_intended_wraps()
+    words.take_viewed_widths()
     run_body(state, flow.body, Edge(EVERYWHERE, {}), TRUE)
     state.result.reread = state.global_memory.reread
+    state.result.folded_away = narrow_words.folded_away(state)
+    if options.followed_stores:
+        # A wrap in a value that is only stored is no fault, so it needs no excuse.
+        steering = {it for block in address_slice(flow).instructions.values() for it in block}
+        state.result.excuses = [it for it in state.result.excuses if it.instruction in steering]
     return state.result

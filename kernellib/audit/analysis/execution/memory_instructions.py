@@ -9,21 +9,41 @@ from kernellib.audit.analysis.execution.results import MemoryAccess, Read, Value
 from kernellib.audit.analysis.execution.shared_memory import ANYTHING
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import words
+from kernellib.audit.analysis.symbolic.arithmetic import modulo
 from kernellib.audit.analysis.symbolic.expression import INVENTED, TRUE, WRAP, ZERO, Expr, atoms_in, constant
-from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, is_condition, negate, nonnegative
+from kernellib.audit.analysis.symbolic.logic import (
+    all_of,
+    any_of,
+    at_least,
+    conjuncts,
+    is_condition,
+    less,
+    negate,
+    nonnegative,
+)
+from kernellib.audit.analysis.symbolic.rewrite import with_casts
 from kernellib.audit.analysis.symbolic.words import Word
-from kernellib.audit.findings import Operation
+from kernellib.audit.model.findings import Operation
+from kernellib.audit.model.records import TensorArgument
 from kernellib.audit.ptx.syntax import Address, Group, Instruction, Operand, PtxError, Register
-from kernellib.audit.records import TensorArgument
 
 # An index picked by comparing floats doubles in size at each step of a reduction, and only its bounds are of use.
 _MAX_INVENTED_ATOMS = 24
 _LOCAL_MEMORY_STRIDE = 1 << 40
+# The addresses and the size of a bulk copy are multiples of this many bytes.
+_BULK_UNIT = 16
 Target = tuple[Expr, TensorArgument, Expr]
 
 
 def items(operand: Operand) -> tuple[Operand, ...]:
     return operand.items if isinstance(operand, Group) else (operand,)
+
+
+def _elements(instruction: Instruction, operand: Operand) -> tuple[Operand, ...]:
+    """One operand for each element that is moved. The elements of a vector register are not followed."""
+    if len(items(operand)) >= instruction.vector_length:
+        return items(operand)
+    return tuple(Register(f"element {i} on line {instruction.ptx_line}") for i in range(instruction.vector_length))
 
 
 def bounded(state: State, value: Value, origin: tuple[Hashable, ...]) -> Value:
@@ -37,7 +57,10 @@ def bounded(state: State, value: Value, origin: tuple[Hashable, ...]) -> Value:
     cause = next((atom.data for atom in atoms if atom.op == "unknown" and isinstance(atom.data, tuple)), ())
     origin = (*cause[:1], *origin)
     pointer, offset = expr.split(lambda atom, _: atom.op == "pointer")
-    return Value(pointer + (state.lost(origin) if expr.uses & WRAP else state.invent(origin, offset.low, offset.high)))
+    return Value(
+        pointer
+        + (state.lost(origin) if expr.uses & WRAP else state.invent(origin, offset.low, offset.high, offset.zeros))
+    )
 
 
 def _shape(instruction: Instruction, n_operands: int, address_at: int) -> tuple[Address, int]:
@@ -61,8 +84,9 @@ def record(
     nbytes: Expr,
     mask: Value,
     stored: tuple[Expr, ...] | None = None,
+    alignment: int = 0,
 ) -> list[Target]:
-    """Note a global or generic access, and return the tensors that it may reach."""
+    """Record a global or generic access, and return the tensors that it may reach. By default its size aligns it."""
     reached = []
     for condition, target, offset in targets(address.expr):
         path = all_of([state.path, condition])
@@ -75,6 +99,7 @@ def record(
                     target,
                     offset,
                     nbytes,
+                    alignment or nbytes.high,
                     path,
                     mask.expr,
                     address,
@@ -100,9 +125,11 @@ def _loaded(
     def invent(part: int, low: int, high: int) -> Expr:
         return state.invent((instruction, start, part), low, high)
 
+    # A narrowing in the address is judged at this load, and not again wherever the loaded value goes.
+    as_read = with_casts(lambda wrap: wrap.data.bits <= 16 or words.is_loaded_word(wrap.args[0]))
     result = None if len(reached) == len(list(targets(address.expr))) else Value(state.lost((instruction, start)))
     for condition, tensor, offset in reached:
-        expr = state.global_memory.read(tensor, offset + start, nbytes, invent)
+        expr = state.global_memory.read(tensor, as_read(offset) + start, nbytes, invent)
         if "float" in tensor.dtype:
             float_bits.noted(expr)
         read = Read(tensor, offset + start, all_of([state.path, condition, mask]), expr)
@@ -115,7 +142,8 @@ def _loaded(
 def load(state: State, instruction: Instruction) -> None:
     operand, nbytes = _shape(instruction, 2, 1)
     address, predicate = state.value(operand, instruction), state.predicate(instruction)
-    destinations, space = items(instruction.operands[0]), (*instruction.spaces, "global")[0]
+    destinations, space = _elements(instruction, instruction.operands[0]), (*instruction.spaces, "global")[0]
+    space = "global" if space == "const" else space
     word = Word(8 * nbytes, signed=instruction.types[-1].kind == "s")
     reached = []
     if space == "global":
@@ -152,7 +180,7 @@ def _read_on_chip(state: State, origin: tuple[Hashable, ...], address: Expr, nby
 def store(state: State, instruction: Instruction) -> None:
     operand, nbytes = _shape(instruction, 2, 0)
     address, predicate = state.value(operand, instruction), state.predicate(instruction)
-    sources, space = items(instruction.operands[1]), (*instruction.spaces, "global")[0]
+    sources, space = _elements(instruction, instruction.operands[1]), (*instruction.spaces, "global")[0]
     if space == "global":
         stored = _stored(state, instruction, sources, nbytes)
         record(state, instruction, "store", address, constant(nbytes * len(sources)), predicate, stored)
@@ -179,7 +207,7 @@ def atomic(state: State, instruction: Instruction) -> None:
     operand, nbytes = _shape(instruction, first + 2, first)
     address, predicate = state.value(operand, instruction), state.predicate(instruction)
     swaps = "cas" in instruction.modifiers and len(instruction.operands) > first + 2
-    sources = items(instruction.operands[first + 1 + swaps])
+    sources = _elements(instruction, instruction.operands[first + 1 + swaps])
     reached = []
     if instruction.spaces[:1] == ("shared",):
         state.shared_memory.write(address.expr, nbytes * len(sources), TRUE, None)
@@ -216,10 +244,14 @@ def copy(state: State, instruction: Instruction) -> None:
         size = state.value(operands[3], instruction)
         if isinstance(operands[3], Register) and operands[3].bits == 1 and is_condition(size.expr):
             size = Value(negate(size.expr) * capacity, None, (size,))
+    undefined = any_of([less(size.expr, 0), at_least(size.expr, capacity + 1)])
+    reason = f"the source size of this copy may be negative or above {capacity}, which is undefined"
+    state.obstruct(instruction, reason, may_write=False, condition=undefined)
     predicate = state.predicate(instruction)
     mask = Value(all_of([predicate.expr, nonnegative(size.expr - 1)]), None, (size, predicate))
     all_or_nothing = size.expr is nonnegative(size.expr - 1) * capacity
-    reached = record(state, instruction, "load", source, constant(capacity) if all_or_nothing else size.expr, mask)
+    n_read = constant(capacity) if all_or_nothing else size.expr
+    reached = record(state, instruction, "load", source, n_read, mask, alignment=capacity)
     if not state.slice.reads_shared:
         return
     word = element_word(reached[0][1]) if len(reached) == 1 else None
@@ -239,10 +271,12 @@ def bulk_copy(state: State, instruction: Instruction) -> None:
     size = words.wrap(state.value(instruction.operands[2], instruction, 32).expr, Word(32, signed=False))
     predicate = state.predicate(instruction)
     mask = Value(all_of([predicate.expr, nonnegative(size - 1)]), None, (predicate,))
+    reason = f"the size of this bulk copy may be no multiple of {_BULK_UNIT} bytes, which is undefined"
+    state.obstruct(instruction, reason, may_write=False, condition=at_least(modulo(size, _BULK_UNIT), 1))
     operations: tuple[Operation, Operation] = ("store", "load")
     for space, operand, operation in zip(instruction.spaces, instruction.addresses, operations, strict=False):
         if space == "global":
-            record(state, instruction, operation, state.value(operand, instruction), size, mask)
+            record(state, instruction, operation, state.value(operand, instruction), size, mask, alignment=_BULK_UNIT)
         elif operation == "store":
             clobber_shared(state)
 

@@ -6,8 +6,9 @@ from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
 from kernellib.audit.analysis.symbolic.expression import ZERO, Expr, constant, make, symbol, table, trailing_zeros
 from kernellib.audit.analysis.symbolic.logic import nonnegative, select
 from kernellib.audit.analysis.symbolic.words import Word
+from kernellib.audit.model.records import Launch, Storage, TensorArgument, TensorMap
+from kernellib.audit.ptx.isa import LIBDEVICE_TABLES
 from kernellib.audit.ptx.syntax import Function, Module, PtxError
-from kernellib.audit.records import Launch, Storage, TensorArgument, TensorMap
 
 WARP_SIZE = 32
 # Parameters and shared and local variables each get this many bytes of their state space.
@@ -65,6 +66,7 @@ class LaunchConstants:
             )
         self._launch, self._declared = launch, kernel.parameters
         self.n_threads = math.prod(launch.block)
+        self.warps_may_diverge = launch.launcher != "triton"
         self.thread = table(range(self.n_threads))
         self.programs = tuple(
             symbol(f"program.{axis}", 0, size - 1).expr if size > 1 else ZERO
@@ -74,10 +76,9 @@ class LaunchConstants:
         self.names: dict[str, Expr] = {}
         for i, variable in enumerate(module.variables.values()):
             self.names[variable.name] = constant((i + 1) * _SLOT_BYTES)
-            if variable.space == "global" and variable.name.startswith("__"):
-                # Reserved for the toolchain, whose maths tables are indexed by exponents that only float tests bound.
+            if variable.space in ("global", "const") and LIBDEVICE_TABLES.get(variable.name) == variable.nbytes:
                 self.names[variable.name] += window("const")
-            elif variable.space == "global":
+            elif variable.space in ("global", "const"):
                 storage = Storage(_MODULE_VARIABLES + (i << 40), variable.nbytes)
                 tensor = TensorArgument(variable.name, storage, storage.address, "bytes", 1, (variable.nbytes,), (1,))
                 self.names[variable.name] = pointer_to(tensor)

@@ -160,7 +160,7 @@ def bound(
     known: Callable[[Expr], Expr],
     repeats: Expr,
     counter: Atom,
-    invent: Callable[[Recurrence, int, int], Expr],
+    invent: Callable[[Recurrence, int, int, int], Expr],
 ) -> dict[Recurrence, Expr]:
     """Over-approximate what has no closed form, as a running sum or by bounds that every pass preserves.
 
@@ -171,11 +171,11 @@ def bound(
     for recurrence in unsolved:
         step, initial, following = known(recurrence.step), recurrence.initial, known(recurrence.following)
         if step.within(-1 << 63, 1 << 63) and not step.uses & WRAP:
-            drift = invent(recurrence, counter.high * min(step.low, 0), counter.high * max(step.high, 0))
+            drift = invent(recurrence, counter.high * min(step.low, 0), counter.high * max(step.high, 0), step.zeros)
             least, most = counter.expr * min(step.low, 0), counter.expr * max(step.high, 0)
             forms[recurrence] = initial + minimum(maximum(drift, least), most)
         elif any(atom.op == "pointer" for atom, _ in initial.terms) or initial.uses & WRAP:
-            forms[recurrence] = initial + invent(recurrence, -UNBOUNDED, UNBOUNDED)
+            forms[recurrence] = initial + invent(recurrence, -UNBOUNDED, UNBOUNDED, 0)
         else:
             lows = {initial.low, 0, -1, following.low, -UNBOUNDED, *(number.low for number in numbers)}
             highs = {initial.high, following.high, (1 << 31) - 1, UNBOUNDED, *(number.high for number in numbers)}
@@ -183,8 +183,9 @@ def bound(
                 sorted(low for low in lows if -UNBOUNDED <= low <= initial.low) or [-UNBOUNDED],
                 sorted((high for high in highs if initial.high <= high <= UNBOUNDED), reverse=True) or [UNBOUNDED],
             )
+    zeros = {r: min(r.initial.zeros, known(r.following).zeros) for r in ladders}
     while True:
-        forms |= {r: invent(r, lows[-1], highs[-1]) for r, (lows, highs) in ladders.items()}
+        forms |= {r: invent(r, lows[-1], highs[-1], zeros[r]) for r, (lows, highs) in ladders.items()}
         assume = substitution({r.drift: form - r.initial for r, form in forms.items()})
         given = intended(assume(known(repeats)))
         weakened = [_weaken(assume(known(r.following)), given, *ladder) for r, ladder in ladders.items()]
@@ -195,7 +196,7 @@ def bound(
             return {r: select_word(less(counter.expr, 1), r.initial, form) for r, form in forms.items()}
         for recurrence in wrapping:
             del ladders[recurrence]
-            forms[recurrence] = invent(recurrence, -UNBOUNDED, UNBOUNDED)
+            forms[recurrence] = invent(recurrence, -UNBOUNDED, UNBOUNDED, 0)
 
 
 def _weaken(following: Expr, given: Expr, lows: list[int], highs: list[int]) -> bool:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr
-from kernellib.audit.findings import Operation
+from kernellib.audit.analysis.symbolic.words import IntendedWrap
+from kernellib.audit.model.findings import Operation
+from kernellib.audit.model.records import SourceLine, TensorArgument
 from kernellib.audit.ptx.flow import Loop
 from kernellib.audit.ptx.syntax import Instruction
-from kernellib.audit.records import SourceLine, TensorArgument
+from kernellib.audit.ptx.triton_ir import Cause
 
 # Wider than any word, so that viewing such a value as a word always leaves a possible wrap to account for.
 UNBOUNDED = 1 << 80
@@ -63,6 +65,8 @@ class MemoryAccess:
     tensor: TensorArgument
     offset: Expr
     nbytes: Expr
+    # The address must be a multiple of this.
+    alignment: int
     # Whether the thread gets here, and whether the instruction's own predicate holds.
     path: Expr
     mask: Expr
@@ -89,10 +93,19 @@ class LoopBound:
 class Obstacle:
     """Something that is not modelled. It matters only if `path` can hold."""
 
-    instruction: Instruction
+    instruction: Instruction | None
     path: Expr
     reason: str
     may_write: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Excuse:
+    """An instruction whose wrap was taken to be intended."""
+
+    instruction: Instruction
+    path: Expr
+    wrap: IntendedWrap
 
 
 @dataclass
@@ -101,6 +114,9 @@ class Execution:
     accesses: list[MemoryAccess] = field(default_factory=list)
     loop_bounds: list[LoopBound] = field(default_factory=list)
     obstacles: list[Obstacle] = field(default_factory=list)
+    excuses: list[Excuse] = field(default_factory=list)
+    # The narrowings of Triton's IR that the compiler has merged with other operations.
+    folded_away: set[Cause] = field(default_factory=set)
     # What is known of an unknown atom beyond its bounds.
     facts: dict[Atom, Expr] = field(default_factory=dict)
     # Loops whose variables or trip count have no closed form.

@@ -100,8 +100,8 @@ class SharedMemory:
     def leave_loop(self, frame: Frame) -> None:
         self.frames[-1].stores += [replace(store, current=False) for store in frame.stores]
 
-    def bounds(self, address: Expr, nbytes: int) -> tuple[int, int] | None:
-        """Bounds on whatever a load may find where `read` cannot say. It is taken to read bytes that were written."""
+    def bounds(self, address: Expr, nbytes: int) -> tuple[int, int, int] | None:
+        """The lowest and highest value that a load may find, and its trailing zero bits. It must read written bytes."""
         values: list[Expr] = []
         written: set[int] = set()
         for store in self._latest_first():
@@ -118,7 +118,9 @@ class SharedMemory:
                     > address.high - address.low
                 ):
                     break
-        return (min(value.low for value in values), max(value.high for value in values)) if values else None
+        if not values:
+            return None
+        return min(it.low for it in values), max(it.high for it in values), min(it.zeros for it in values)
 
     def _latest_first(self) -> Iterator[Store]:
         for frame in reversed(self.frames):

@@ -12,9 +12,14 @@ from kernellib.audit.analysis.execution.shared_memory import SharedMemory
 from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, Expr, constant, unknown
 from kernellib.audit.analysis.symbolic.logic import all_of, is_condition, negate, nonnegative
 from kernellib.audit.analysis.symbolic.words import Word, note_literal
+from kernellib.audit.model.records import SourceLine
 from kernellib.audit.ptx.flow import Loop
 from kernellib.audit.ptx.slicing import Slice
 from kernellib.audit.ptx.syntax import Address, Immediate, Instruction, Module, Name, Operand, PtxError, Register
+from kernellib.audit.ptx.triton_ir import Causes
+
+# No access needs more, so an over-approximated value keeps no more.
+_LARGEST_ALIGNMENT = 32
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,19 @@ class State:
         self.controls: tuple[Value, ...] = ()
         self.passes: tuple[Pass, ...] = ()
         self.n_executed = 0
+        # None unless Triton compiled the kernel.
+        self.causes: Causes | None = None
+        # The line and the width of each of their narrowings that was found in the PTX.
+        self.examined: set[tuple[SourceLine | None, int]] = set()
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:
             raise TimeoutError
 
-    def invent(self, origin: Hashable, low: int, high: int) -> Expr:
-        """A value that may differ in every thread and iteration."""
-        return unknown(origin, (self.constants.thread, *(p.index for p in self.passes)), low, high)
+    def invent(self, origin: Hashable, low: int, high: int, zeros: int = 0) -> Expr:
+        """A value that may differ in every thread and iteration, and that has `zeros` trailing zero bits."""
+        unit, instance = min(1 << zeros, _LARGEST_ALIGNMENT), (self.constants.thread, *(p.index for p in self.passes))
+        return unknown(origin, instance, -(-low // unit), high // unit) * unit
 
     def data(self, origin: Hashable, bits: int) -> Expr:
         """Any word that no integer arithmetic of the kernel produced, such as a float."""

@@ -2,6 +2,7 @@
 
 The hardware clips each box to the map's shape. What is left to go wrong is a coordinate that wraps, and a map that
 describes more than its tensor holds. Both show in the last element of the clipped box, which stands for the copy.
+Only a load may start at a negative coordinate.
 """
 
 from kernellib.audit.analysis.execution import memory_instructions as memory
@@ -10,7 +11,7 @@ from kernellib.audit.analysis.execution.results import MapFields, Value
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic.arithmetic import minimum, multiply
 from kernellib.audit.analysis.symbolic.expression import THREAD, TRUE, Expr, atoms_in, constant
-from kernellib.audit.analysis.symbolic.logic import all_of, at_least, conjuncts, less
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, at_least, conjuncts, less
 from kernellib.audit.analysis.symbolic.words import Word, wrap
 from kernellib.audit.ptx.syntax import Address, Group, Immediate, Instruction
 
@@ -18,7 +19,6 @@ _MAP_BYTES = 128
 _FIELDS = ("global_address", "global_dim", "global_stride", "box_dim", "element_stride", "elemtype")
 # By the value of `elemtype`. The types after these are narrower than a byte.
 _ITEMSIZES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4)
-_OTHER_MODES = ("im2col", "tile::")
 _SIGNED, _UNSIGNED = Word(32, signed=True), Word(32, signed=False)
 
 
@@ -55,7 +55,7 @@ def _publish(state: State, instruction: Instruction) -> bool:
 
 
 def copy(state: State, instruction: Instruction) -> bool:
-    """`cp.async.bulk.tensor` and `cp.reduce.async.bulk.tensor`. False if the map or the mode is not known."""
+    """`cp.async.bulk.tensor` and `cp.reduce.async.bulk.tensor`. False if the map is not known."""
     match [address.base for address in instruction.addresses if isinstance(address.base, Group)]:
         case [Group(items=(handle, Group(items=operands)))]:
             fields = _fields_at(state, state.value(Address(handle), instruction).expr)
@@ -64,14 +64,14 @@ def copy(state: State, instruction: Instruction) -> bool:
     axes, itemsize = range(len(operands)), _itemsize(fields)
     needed = [(name, axis) for name in ("global_dim", "box_dim", "element_stride") for axis in axes]
     needed += [("global_address", 0), *(("global_stride", axis) for axis in axes[:-1])]
-    if any(it.startswith(_OTHER_MODES) for it in instruction.modifiers) or not itemsize or set(needed) - set(fields):
+    if not itemsize or set(needed) - set(fields):
         return False
     if any(fields["element_stride", axis].expr is not TRUE for axis in axes):
         return False
 
     strides = [Value(constant(itemsize)), *(fields["global_stride", axis] for axis in axes[:-1])]
     address, predicate = fields["global_address", 0], state.predicate(instruction)
-    last, overlaps, inputs = address.expr, [], []
+    last, overlaps, inputs, negative = address.expr, [], [], []
     for axis, operand in enumerate(operands):
         start = _read_as(_SIGNED, state.value(operand, instruction, 32), instruction)
         size = _read_as(_UNSIGNED, fields["global_dim", axis], instruction)
@@ -79,6 +79,7 @@ def copy(state: State, instruction: Instruction) -> bool:
         last += multiply(minimum(end, size.expr) - 1, strides[axis].expr)
         overlaps += [less(start.expr, size.expr), at_least(end, 1), at_least(size.expr, 1)]
         inputs += [start, size, strides[axis]]
+        negative.append(less(start.expr, 0))
     # Whichever lane is elected, its warp makes the copy.
     issued = [part for part in conjuncts(predicate.expr) if not _is_election(part)]
     mask = Value(all_of([*issued, *overlaps]), None, (*inputs, predicate))
@@ -87,6 +88,9 @@ def copy(state: State, instruction: Instruction) -> bool:
     memory.record(state, instruction, "load" if loads else "store", corner, constant(itemsize), mask)
     if loads:
         memory.clobber_shared(state)
+    else:
+        reason = "a coordinate of this TMA store may be negative, which stops the kernel on a GPU"
+        state.obstruct(instruction, reason, may_write=False, condition=any_of(negative))
     return True
 
 

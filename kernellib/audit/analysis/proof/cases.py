@@ -31,7 +31,7 @@ def refute(claim: Expr, budget: int, deadline: float = math.inf) -> bool:
 
 
 def survivors(claim: Expr, evaluator: Evaluator, budget: int, deadline: float = math.inf) -> Any:
-    """All False if the claim holds at none of the evaluator's points and threads. Else True marks some candidates."""
+    """An array over the evaluator's points and threads. It is all False only if the claim holds at none of them."""
     cases: list[tuple[Expr, Any]] = [(claim, True)]
     while cases:
         case, alive = cases.pop()

@@ -43,7 +43,7 @@ def _smallest_dtype(atom: Atom) -> np.dtype:
 
 
 def variables_in(exprs: Iterable[Expr]) -> list[Atom]:
-    """What a point has to fix. The address of a load is not among it, since the load's value is free."""
+    """The atoms to which a point gives values. Those in a load's address are left out, since its value is free."""
     return [atom for atom in atoms_in(exprs, lambda atom: atom.op not in VARIABLES) if atom.op in VARIABLES]
 
 

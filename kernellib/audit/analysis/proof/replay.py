@@ -14,8 +14,7 @@ class Point:
     values: Mapping[Atom, int]
 
 
-def plainest(atom: Atom) -> int:
-    """The value nearest to 0."""
+def nearest_to_zero(atom: Atom) -> int:
     return min(max(0, atom.low), atom.high)
 
 
@@ -24,20 +23,20 @@ class Replay:
         self.thread = point.thread
         self._values = point.values
         self._memory: dict[tuple[Span, Expr], int] = {}
-        self._real = Rewrite(self._resolve_real, lambda _: True)
+        self._exact = Rewrite(self._resolve_exact, lambda _: True)
         self._complete = Rewrite(self._resolve_any, lambda _: True)
         # The same address may be written another way in what is replayed later.
         for atom in sorted(point.values, key=lambda atom: atom.order):
             if atom.op == "load":
-                self._real(atom.expr)
+                self._exact(atom.expr)
 
     def residue(self, claim: Expr) -> Expr:
-        """What is left of the claim here: TRUE, FALSE, or a condition on the values that are only bounded."""
-        return self._real(claim)
+        """What is left of the claim here: TRUE, FALSE, or a condition on the over-approximated values."""
+        return self._exact(claim)
 
     def is_certain(self, expr: Expr) -> bool:
-        """Whether the value is the same whatever the values that are only bounded turn out to be."""
-        return self._real(machine(expr)).is_constant
+        """Whether the value is the same for every choice of the over-approximated values."""
+        return self._exact(machine(expr)).is_constant
 
     def machine(self, expr: Expr) -> int:
         return self._complete(machine(expr)).constant
@@ -45,15 +44,15 @@ class Replay:
     def intended(self, expr: Expr) -> int:
         return self._complete(intended(expr)).constant
 
-    def _resolve_real(self, atom: Atom, args: Arguments) -> Expr:
-        return rebuild(atom, args) if _is_invented(atom) else self._resolve_any(atom, args)
+    def _resolve_exact(self, atom: Atom, args: Arguments) -> Expr:
+        return rebuild(atom, args) if _is_approximate(atom) else self._resolve_any(atom, args)
 
     def _resolve_any(self, atom: Atom, args: Arguments) -> Expr:
         if atom.op == "table":
             return constant(atom.data[self.thread])
         if atom.op == "pointer":
             return constant(atom.low)
-        value = self._values.get(atom, plainest(atom))
+        value = self._values.get(atom, nearest_to_zero(atom))
         if atom.op == "load":
             if not args[0].is_constant:
                 return rebuild(atom, args)
@@ -66,9 +65,9 @@ class Replay:
         return rebuilt
 
 
-def _is_invented(atom: Atom) -> bool:
+def _is_approximate(atom: Atom) -> bool:
     return atom.op == "unknown" or (atom.op == "load" and not atom.data.attained)
 
 
-def invented(variables: list[Atom]) -> list[Atom]:
-    return [atom for atom in variables if _is_invented(atom)]
+def approximate_among(variables: list[Atom]) -> list[Atom]:
+    return [atom for atom in variables if _is_approximate(atom)]

@@ -9,13 +9,13 @@ import numpy as np
 
 from kernellib.audit.analysis.proof.cases import survivors
 from kernellib.audit.analysis.proof.evaluation import VARIABLES, Evaluator, distinct_threads, dtype_for, variables_in
-from kernellib.audit.analysis.proof.replay import Point, invented, plainest
+from kernellib.audit.analysis.proof.replay import Point, approximate_among, nearest_to_zero
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr, atoms_in
 
 Columns = dict[Atom, np.ndarray]
 _CANDIDATES = 6
 _PROBES = 64
-# Points times threads: in one array, and in one enumeration, which then takes about a second.
+# A cell is one thread at one point. The largest enumeration takes about a second.
 _CELLS_PER_CHUNK = 1 << 17
 _MAX_CELLS = 1 << 24
 _FEW_CELLS = 1 << 21
@@ -23,10 +23,10 @@ _CASES_PER_CHUNK = 48
 _NONLINEAR = ("lookup", "mul", "div", "mod", "pow2", "and", "or", "xor", "cast", "pack")
 
 
-def _draw(atom: Atom, n_points: int, generator: random.Random) -> np.ndarray:
-    """Faults gather at the ends of ranges, so most draws are there. The first two points are the extreme corners."""
+def _random_values(atom: Atom, n_points: int, generator: random.Random) -> np.ndarray:
+    """Faults gather at the ends of ranges, so most values are there. The first two are the ends themselves."""
     low, high = atom.low, atom.high
-    choices = (low, low, high, high, high, max(low, high - 1), min(high, low + 1), plainest(atom))
+    choices = (low, low, high, high, high, max(low, high - 1), min(high, low + 1), nearest_to_zero(atom))
     values = [high, low]
     while len(values) < n_points:
         pick = generator.randrange(len(choices) + 4)
@@ -36,14 +36,14 @@ def _draw(atom: Atom, n_points: int, generator: random.Random) -> np.ndarray:
 
 
 def sample(claim: Expr, n_points: int, pinned: Mapping[Atom, int] | None = None) -> list[Point]:
-    """Some points at which the claim holds. Those at which it seems to hold for any invented value are preferred."""
+    """Some points at which the claim holds. Those that depend least on over-approximated values are preferred."""
     generator, variables, threads = random.Random(0), variables_in([claim]), distinct_threads([claim])
-    columns = {atom: _draw(atom, n_points, generator) for atom in variables}
+    columns = {atom: _random_values(atom, n_points, generator) for atom in variables}
     columns |= {atom: np.full(n_points, value, dtype_for(atom)) for atom, value in (pinned or {}).items()}
     holds = _holds(claim, columns, threads, n_points)
     score = holds.astype(int)
-    if (doubtful := invented(variables)) and holds.any():
-        for pick in (plainest, lambda atom: atom.low, lambda atom: atom.high):
+    if (doubtful := approximate_among(variables)) and holds.any():
+        for pick in (nearest_to_zero, lambda atom: atom.low, lambda atom: atom.high):
             others: Columns = {atom: np.array([pick(atom)], dtype_for(atom)) for atom in doubtful}
             score += holds & _holds(claim, columns | others, threads, n_points)
     best = score.max(axis=1)
@@ -61,9 +61,9 @@ def _holds(claim: Expr, columns: Mapping[Atom, np.ndarray], threads: np.ndarray,
 def earliest(claim: Expr, point: Point) -> Point:
     """Move each variable in turn towards 0 while the claim holds, so that a report shows where the trouble starts."""
     values, thread, threads = dict(point.values), point.thread, distinct_threads([claim])
-    doubtful = invented(list(values))
+    doubtful = approximate_among(list(values))
     for atom in (atom for atom in variables_in([claim]) if atom not in doubtful):
-        near = plainest(atom)
+        near = nearest_to_zero(atom)
         while True:
             distance = values[atom] - near
             probes = list(dict.fromkeys(near + distance * i // _PROBES for i in range(_PROBES + 1)))
@@ -80,7 +80,7 @@ def earliest(claim: Expr, point: Point) -> Point:
 
 
 def enumerations(claim: Expr) -> Iterator[list[Atom]]:
-    """Ever larger sets of variables that are few enough to try every value of, and that elimination handles badly."""
+    """Growing sets of variables whose values can all be tried. Those that elimination handles badly come first."""
     atoms = atoms_in([claim], lambda atom: atom.op not in VARIABLES)
     room = _MAX_CELLS // len(distinct_threads([claim]))
     chosen: list[Atom] = []

@@ -5,42 +5,45 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kernellib.audit.analysis.proof import sampling, smt
+from kernellib.audit.analysis.proof.abstraction import weaker_forms
 from kernellib.audit.analysis.proof.cases import refute, simplify
 from kernellib.audit.analysis.proof.evaluation import variables_in
-from kernellib.audit.analysis.proof.replay import Point, Replay, invented, plainest
+from kernellib.audit.analysis.proof.replay import Point, Replay, approximate_among, nearest_to_zero
 from kernellib.audit.analysis.symbolic.expression import FALSE, Atom, Expr, atoms_in
 from kernellib.audit.analysis.symbolic.logic import all_of, at_least, is_zero, negate
 
 _QUICK_CASES = 6
 _THOROUGH_CASES = 150
 _SAMPLE_POINTS = 96
-_ESCAPE_POINTS = 12
-# One hard question must leave time for the others.
+_CONFIRMATION_POINTS = 12
+# z3's time limit for one question, so that a hard one leaves time for the others.
 _SMT_SECONDS = 4.0
-_HUNT_SECONDS = 0.5
+_RETRY_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Answer:
-    """Refuted, or confirmed by `witness`, or neither. `doubts` are the bounded values that it would need to be true."""
+    """A condition is refuted, or a counterexample to the proof makes it true, or neither is known."""
 
     refuted: bool = False
     witness: Replay | None = None
+    # The over-approximated values on which the condition depends, if only they keep it from being refuted.
     doubts: tuple[Atom, ...] = ()
+    timed_out: bool = False
 
 
 REFUTED = Answer(refuted=True)
 
 
 def is_unbounded(atom: Atom) -> bool:
-    """Next to nothing holds for every value of a whole word, so a witness that must is not worth a search."""
+    """Whether it may be any 32-bit value. A counterexample would have to hold for all of them, so none is sought."""
     return atom.high - atom.low >= (1 << 32) - 1
 
 
 def _confirms(replay: Replay, claim: Expr) -> bool:
-    """Whether the claim holds at this point whatever the values that are only bounded turn out to be."""
-    escape = negate(replay.residue(claim))
-    return escape is FALSE or (not sampling.sample(escape, _ESCAPE_POINTS) and refute(escape, _QUICK_CASES))
+    """Whether the claim holds at this point for every choice of the over-approximated values."""
+    opposite = negate(replay.residue(claim))
+    return opposite is FALSE or (not sampling.sample(opposite, _CONFIRMATION_POINTS) and refute(opposite, _QUICK_CASES))
 
 
 class Solver:
@@ -48,6 +51,7 @@ class Solver:
         self._facts, self._deadline = facts, deadline
         self._answers: dict[Expr, Answer] = {}
         self._quick_proofs: dict[Expr, bool] = {}
+        self._weaker_proofs: dict[Expr, bool] = {}
 
     def check_time(self) -> None:
         if time.monotonic() > self._deadline:
@@ -56,16 +60,26 @@ class Solver:
     def refutes_quickly(self, claim: Expr) -> bool:
         if claim not in self._quick_proofs:
             self.check_time()
-            self._quick_proofs[claim] = claim is FALSE or refute(self._with_facts(claim), _QUICK_CASES)
+            self._quick_proofs[claim] = (
+                claim is FALSE
+                or any(map(self._refutes_weaker_form, weaker_forms(claim)))
+                or refute(self._with_facts(claim), _QUICK_CASES)
+            )
         return self._quick_proofs[claim]
+
+    def _refutes_weaker_form(self, form: Expr) -> bool:
+        """The accesses of one loop share most of their conditions, so most forms have been seen before."""
+        if form not in self._weaker_proofs:
+            self._weaker_proofs[form] = refute(form, _QUICK_CASES)
+        return self._weaker_proofs[form]
 
     def glance(self, claim: Expr) -> Answer:
         """Like `decide`, but gives up where that would start to take time."""
         return REFUTED if self.refutes_quickly(claim) else self.hunt(claim)
 
     def hunt(self, claim: Expr) -> Answer:
-        """Only look for a witness, at a few points."""
-        return self._judge(claim, sampling.sample(self._with_facts(claim), _SAMPLE_POINTS))
+        """Try a few points, and attempt no proof."""
+        return self._first_confirmed(claim, sampling.sample(self._with_facts(claim), _SAMPLE_POINTS))
 
     def decide(self, claim: Expr) -> Answer:
         if claim not in self._answers:
@@ -74,7 +88,7 @@ class Solver:
         return self._answers[claim]
 
     def refutes(self, claim: Expr) -> bool:
-        """For when a witness would be of no use."""
+        """Like `decide`, for callers that have no use for a counterexample."""
         if self.refutes_quickly(claim):
             return True
         return not sampling.sample(self._with_facts(claim), _SAMPLE_POINTS) and self.decide(claim).refuted
@@ -85,7 +99,7 @@ class Solver:
             return answer
         full = simplify(self._with_facts(claim))
         if answer.doubts:
-            return self._without_doubts(claim, full, answer)
+            return self._retry_with_simple_values(claim, full, answer)
         everything = sampling.few_variables(full)
         if everything is None and refute(full, _THOROUGH_CASES, self._deadline):
             return REFUTED
@@ -93,22 +107,25 @@ class Solver:
             pinned = sampling.enumerate_values(full, variables, self._deadline)
             if pinned is None:
                 return REFUTED
-            answer = self._judge(claim, sampling.sample(full, _SAMPLE_POINTS, pinned))
+            answer = self._first_confirmed(claim, sampling.sample(full, _SAMPLE_POINTS, pinned))
             if answer.witness or answer.doubts:
                 return answer
         result = self._ask_z3(full, _SMT_SECONDS)
         if isinstance(result, Point):
-            answer = self._judge(claim, [result])
-            return self._without_doubts(claim, full, answer) if answer.doubts else answer
-        return REFUTED if result == "refuted" else Answer()
+            answer = self._first_confirmed(claim, [result])
+            return self._retry_with_simple_values(claim, full, answer) if answer.doubts else answer
+        return REFUTED if result == "refuted" else Answer(timed_out=True)
 
-    def _without_doubts(self, claim: Expr, full: Expr, doubtful: Answer) -> Answer:
-        """No proof can exist. A witness that holds for every bounded value must also hold for the plainest."""
+    def _retry_with_simple_values(self, claim: Expr, full: Expr, doubtful: Answer) -> Answer:
+        """Some inputs are known only by range, and no proof exists.
+
+        Fix each at one simple value, find a counterexample, then check it over the whole range.
+        """
         if any(map(is_unbounded, doubtful.doubts)):
             return doubtful
-        plain = all_of([full, *(is_zero(atom.expr - plainest(atom)) for atom in doubtful.doubts)])
-        result = "refuted" if self.refutes_quickly(plain) else self._ask_z3(plain, _HUNT_SECONDS)
-        answer = self._judge(claim, [result] if isinstance(result, Point) else [])
+        plain = all_of([full, *(is_zero(atom.expr - nearest_to_zero(atom)) for atom in doubtful.doubts)])
+        result = "refuted" if self.refutes_quickly(plain) else self._ask_z3(plain, _RETRY_SECONDS)
+        answer = self._first_confirmed(claim, [result] if isinstance(result, Point) else [])
         return answer if answer.witness else doubtful
 
     def _ask_z3(self, claim: Expr, seconds: float) -> Point | str:
@@ -123,7 +140,7 @@ class Solver:
             return claim
         return all_of([claim, *(self._facts[atom] for atom in atoms_in([claim]) if atom in self._facts)])
 
-    def _judge(self, claim: Expr, points: Iterable[Point]) -> Answer:
+    def _first_confirmed(self, claim: Expr, points: Iterable[Point]) -> Answer:
         doubts: tuple[Atom, ...] = ()
         for point in points:
             replay = Replay(point)
@@ -132,7 +149,7 @@ class Solver:
                 earlier = Replay(sampling.earliest(claim, point))
                 return Answer(witness=earlier if _confirms(earlier, claim) else replay)
             if replay.machine(claim):
-                doubts = tuple(invented(variables_in([claim])))
+                doubts = tuple(approximate_among(variables_in([claim])))
                 if any(map(is_unbounded, doubts)):
                     break
         return Answer(doubts=doubts)

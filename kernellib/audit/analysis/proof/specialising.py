@@ -1,4 +1,4 @@
-"""Tighten what all threads compute alike, by trying every program and pass once.
+"""Tighten the bounds of values that are equal in all threads, by trying every program and iteration once.
 
 A tile swizzle divides by a group size that is itself computed, and a sequence's length is the difference of two table
 entries. Linear reasoning sees through neither, but both take few enough values to try, and many accesses share them.

@@ -116,6 +116,7 @@ def _undo_reciprocal(dividend: Expr, divisor: int) -> Expr | None:
     if (atom := operand.atom) is not None and atom.op == "wrap":
         # The reciprocal is exact only within the word. What was meant beyond it is still a division.
         word_value = minimum(maximum(operand, constant(atom.data.low)), constant(atom.data.high))
+        spread = min(spread, 1 << (atom.data.bits - 1))
     for numerator, denominator in _convergents(multiplier, divisor):
         error = multiplier * denominator - divisor * numerator
         if abs(error) * spread <= divisor:

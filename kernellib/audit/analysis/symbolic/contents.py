@@ -51,6 +51,7 @@ class Span:
     high: int
     step: int
     offset: int
+    # Whether every value in that range can really occur.
     attained: bool
 
     def __str__(self) -> str:

@@ -23,7 +23,7 @@ Op = Literal[
 # Bits of `uses`, which says what occurs anywhere inside an expression. Each symbol has a further bit of its own.
 THREAD = 1
 WRAP = 2
-# A value that is only bounded, so that no witness may rest on it.
+# A value of which only bounds are known, so that no counterexample may depend on it.
 INVENTED = 4
 # A bit pattern, not a quantity: the xor of two varying words, or several values packed into one.
 SCRAMBLED = 8

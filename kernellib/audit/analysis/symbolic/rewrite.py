@@ -94,7 +94,16 @@ def from_threads(sources: Sequence[int]) -> Rewrite:
     return remembered(("threads", *sources), lambda: Rewrite(replace, lambda atom: bool(atom.uses & THREAD)))
 
 
-def _reading(expr: Expr, read: Callable[[Expr, words.Word], Expr]) -> Expr:
+def with_casts(is_intended: Callable[[Atom], bool]) -> Rewrite:
+    """Turn the chosen wraps into casts, whose loss of bits is no overflow."""
+
+    def replace(atom: Atom, args: Arguments) -> Expr:
+        return words.cast(args[0], atom.data) if atom.op == "wrap" and is_intended(atom) else rebuild(atom, args)
+
+    return Rewrite(replace, lambda atom: bool(atom.uses & WRAP))
+
+
+def _with_wraps_as(expr: Expr, read: Callable[[Expr, words.Word], Expr]) -> Expr:
     def replace(atom: Atom, args: Arguments) -> Expr:
         return read(args[0], atom.data) if atom.op == "wrap" else rebuild(atom, args)
 
@@ -105,9 +114,9 @@ def _reading(expr: Expr, read: Callable[[Expr, words.Word], Expr]) -> Expr:
 
 def machine(expr: Expr) -> Expr:
     """What the GPU computes."""
-    return _reading(expr, words.cast)
+    return _with_wraps_as(expr, words.cast)
 
 
 def intended(expr: Expr) -> Expr:
     """What it would compute if no word overflowed."""
-    return _reading(expr, words.intended_reading)
+    return _with_wraps_as(expr, words.intended_reading)

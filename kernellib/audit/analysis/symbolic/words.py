@@ -19,6 +19,7 @@ from kernellib.audit.analysis.symbolic.expression import (
     Expr,
     atoms_in,
     constant,
+    linear,
     make,
     remembered,
     trailing_zeros,
@@ -28,6 +29,7 @@ from kernellib.audit.analysis.symbolic.logic import between, select, two_valued
 
 # The smallest multipliers in common hashes and generators are near 2^16 (65,599 in sdbm; 69,069 in VAX's).
 _SMALLEST_HASH_MULTIPLIER = 1 << 16
+HASHING = "This arithmetic mixes bits, as a hash or a sort key does, and any overflow in it is intended."
 
 
 class Word(NamedTuple):
@@ -54,6 +56,35 @@ class Word(NamedTuple):
         return f"{'int' if self.signed else 'uint'}{self.bits}"
 
 
+class IntendedWrap(NamedTuple):
+    """The wraps inside `expr` were taken to be intended. So was its own overflow of `word`, if there is one."""
+
+    statement: str
+    expr: Expr
+    word: Word | None
+
+
+def assume(statement: str, expr: Expr, word: Word | None = None) -> None:
+    """Every guess at the author's intent is recorded here, so that the report can state it with its line."""
+    if expr.uses & WRAP or (word is not None and not expr.within(word.lowest_intended, word.high)):
+        remembered("intended wraps", list).append(IntendedWrap(statement, expr, word))
+
+
+def take_intended_wraps() -> list[IntendedWrap]:
+    """Those recorded since the last call."""
+    recorded: list[IntendedWrap] = remembered("intended wraps", list)
+    taken, recorded[:] = recorded[:], []
+    return taken
+
+
+def take_viewed_widths() -> set[int]:
+    """The widths of the words in which a wrap was looked for since the last call."""
+    recorded: set[int] = remembered("viewed widths", set)
+    taken = set(recorded)
+    recorded.clear()
+    return taken
+
+
 def cast(expr: Expr, word: Word) -> Expr:
     """The value that the machine reads, where any difference is meant."""
     expr = _unpacked(expr, word, exact=False)
@@ -70,6 +101,7 @@ def cast(expr: Expr, word: Word) -> Expr:
 
 def wrap(expr: Expr, word: Word) -> Expr:
     """The value that the machine reads, where a difference would be an overflow."""
+    remembered("viewed widths", set).add(word.bits)
     expr = _unpacked(expr, word, exact=True)
     if expr.within(word.low, word.high):
         return expr
@@ -80,7 +112,10 @@ def wrap(expr: Expr, word: Word) -> Expr:
     for atom, coefficient in expr.terms:
         if (shifted := _with_sign_shifted_in(atom, coefficient, word)) is not None:
             return wrap(expr + (shifted - atom.expr) * coefficient, word)
-    if expr.within(word.lowest_intended, word.high) or _is_bit_pattern(expr, word):
+    if expr.within(word.lowest_intended, word.high):
+        return cast(expr, word)
+    if _is_bit_pattern(expr, word):
+        assume(HASHING, expr, word)
         return cast(expr, word)
     return unresolved_wrap(expr, word)
 
@@ -140,6 +175,21 @@ def has_hash_multiplier(expr: Expr) -> bool:
     return any(c % multiplier == 0 for multiplier in remembered("multipliers", set) for _, c in expr.terms)
 
 
+def tested_for_divisibility(expr: Expr, word: Word) -> Expr | None:
+    """The x of `x * k + c`, if the literal k is the inverse of a small odd number d, modulo the word.
+
+    Compilers test `x % d == 0` in that way. The product wraps by design, so only x itself can overflow.
+    """
+    modulus = 1 << word.bits
+    for multiplier in remembered("multipliers", set):
+        inverse = pow(multiplier, -1, modulus)
+        if min(inverse, modulus - inverse) < _SMALLEST_HASH_MULTIPLIER and all(
+            c % multiplier == 0 for _, c in expr.terms
+        ):
+            return linear(0, [(atom, c // multiplier) for atom, c in expr.terms])
+    return None
+
+
 def multiplies_data(expr: Expr) -> bool:
     """Whether it has a large odd factor, or any odd factor on something that was loaded or has no closed form."""
     for atom, coefficient in expr.terms:
@@ -148,6 +198,16 @@ def multiplies_data(expr: Expr) -> bool:
         if odd_part >= _SMALLEST_HASH_MULTIPLIER or (is_data and (odd_part > 1 or atom.op in ("mul", "unknown"))):
             return True
     return False
+
+
+def is_loaded_word(expr: Expr) -> bool:
+    """Whether the value is a loaded one, shifted right or not, or a choice among such values."""
+    atom = expr.atom
+    if atom is not None and (atom.op == "cast" or (atom.op == "div" and atom.args[1].is_constant)):
+        return is_loaded_word(atom.args[0])
+    if atom is not None and atom.op == "select":
+        return all(choice.is_constant or is_loaded_word(choice) for choice in atom.args[1:]) and not two_valued(expr)
+    return atom is not None and atom.op in ("load", "lookup")
 
 
 def _marks(expr: Expr) -> int:

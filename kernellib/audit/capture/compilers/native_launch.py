@@ -1,0 +1,146 @@
+"""Records a launch of a CUDA C++ or PTX kernel: its arguments are laid out as a C compiler would."""
+
+import ctypes
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from kernellib.audit.capture import frames, launching, recording, unknown
+from kernellib.audit.capture.compilers.native import Dimensions, NativeKernel
+from kernellib.audit.capture.tensors import contents, memory
+from kernellib.audit.model import cells
+from kernellib.audit.model.records import Launch
+from kernellib.audit.ptx import PtxError, parse
+
+_FLOATS = {2: np.float16, 4: np.float32, 8: np.float64}
+_WORDS = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
+# The text behind each file name that `_file_for` has given.
+_texts: dict[str, str] = {}
+
+
+def launch(kernel: NativeKernel, grid: Dimensions, block: Dimensions, arguments: Sequence[Any]) -> None:
+    file, ptx, symbol = kernel.file or _file_for(kernel), kernel.text, kernel.name
+    if kernel.language == "cu":
+        # Loading NVRTC would slow every other audit.
+        from kernellib.audit.capture.compilers import nvrtc
+
+        ptx, symbol = nvrtc.compile_to_ptx(
+            kernel.text, file, symbol, kernel.options, torch.cuda.get_device_capability()
+        )
+    elif not re.search(r"\.loc\s", ptx):
+        ptx = _with_own_lines(ptx, file)
+    entry = parse(ptx).entry(symbol)
+    if entry.name != symbol:
+        raise PtxError(f"the PTX has no kernel named {symbol}; it has {entry.name}")
+    if len(arguments) != len(entry.parameters):
+        raise TypeError(
+            f"{kernel.name} takes {len(entry.parameters)} arguments after grid and block, but got {len(arguments)}"
+        )
+    names = _source_names(kernel, len(arguments)) or [parameter.name for parameter in entry.parameters]
+    sizes = _triple("grid", grid), _triple("block", block)
+    cluster = entry.required("reqnctapercluster")
+    if "blocksareclusters" in entry.directives or (cluster is None and "explicitcluster" in entry.directives):
+        recording.current().stop(f"{kernel.name} needs a launch by clusters, which the auditor cannot describe.")
+    tensors: list[memory.Named] = []
+    with memory.unmocked():
+        parameters = []
+        for name, parameter, value in zip(names, entry.parameters, arguments, strict=True):
+            is_float = re.search(rf"\.f\d\d\s+{re.escape(parameter.name)}\b", ptx) is not None
+            if is_float and type(value) is unknown.Unknown:
+                parameters.append(b"")
+                continue
+            number = float(value) if is_float and isinstance(value, int) else value
+            data = bytes(_to_ctypes(name, number, tensors, parameter.nbytes))
+            if len(data) != parameter.nbytes:
+                raise TypeError(
+                    f"{name} of {kernel.name} has {parameter.nbytes} bytes, but the argument has {len(data)}"
+                )
+            parameters.append(data)
+        record = Launch(kernel.name, ptx, *sizes, tuple(parameters), tuple(names), (), frames.user_line(), entry=symbol)
+        record = replace(record, cluster=cluster or record.cluster)
+        memory.apply_writes(*launching.submit(record, tensors, f"{symbol} {kernel.options} {sizes[1]}"))
+
+
+def _file_for(kernel: NativeKernel) -> str:
+    """A name under which the report can quote text that is in no file."""
+    stem = re.sub(r"\W.*", "", kernel.name.rpartition("::")[2]) or "kernel"
+    names = (f"{stem}{f'_{number}' if number > 1 else ''}.{kernel.language}" for number in range(1, len(_texts) + 2))
+    file = next(name for name in names if _texts.setdefault(name, kernel.text) == kernel.text)
+    cells.remember(file, kernel.text.splitlines(keepends=True))
+    return file
+
+
+def _with_own_lines(ptx: str, file: str) -> str:
+    """Let each instruction name its own line of the PTX."""
+    # The parser's errors then name the right line too.
+    parse(ptx)
+    lines = ptx.split("\n")
+    for number, line in enumerate(lines, 1):
+        if re.match(r"\s*(@!?%?\w+\s+)?[a-z][\w.:]*[\s;]", line) and ";" in line:
+            lines[number - 1] = f".loc 1 {number} 0\n{line}"
+    return "\n".join([*lines, f'.file 1 "{file}"\n'])
+
+
+def _source_names(kernel: NativeKernel, count: int) -> list[str] | None:
+    """The names in the C++ declaration, if it is plain enough to read without a compiler."""
+    function = re.escape(kernel.name.partition("<")[0].rpartition("::")[2].strip())
+    text = re.sub(r"//[^\n]*|/\*.*?\*/", "", kernel.text, flags=re.DOTALL)
+    declaration = re.search(rf"__global__[^;{{]*?\b{function}\s*\(([^()]*)\)", text)
+    listed = re.sub(r"<[^<>]*>|\[[^\]]*\]|=[^,]*", "", declaration[1]) if declaration else ""
+    names = re.findall(r"(\w+)\s*(?:,|$)", listed)
+    return names if len(names) == len(set(names)) == count else None
+
+
+def _triple(name: str, sizes: Dimensions) -> tuple[int, int, int]:
+    given = [operator.index(size) for size in (sizes if isinstance(sizes, Sequence) else [sizes])]
+    if not 1 <= len(given) <= 3:
+        raise ValueError(f"{name} is {sizes}; give one to three sizes")
+    x, y, z = [*given, 1, 1][:3]
+    return x, y, z
+
+
+def _to_ctypes(name: str, value: Any, tensors: list[memory.Named], width: int = 4) -> Any:
+    """One argument or field. `width` is that of a plain number."""
+    if isinstance(value, unknown.Unknown):
+        unknown.refuse()
+    if isinstance(value, torch.Tensor):
+        if not contents.on_device(value):
+            raise ValueError(f"{name} is a CPU tensor, which a kernel cannot reach")
+        tensors.append((name, value))
+        return ctypes.c_void_p(memory.address_of(value))
+    if isinstance(value, tuple):
+        return _to_struct(name, value, tensors)
+    if isinstance(value, float) and not isinstance(value, np.generic) and width in _FLOATS:
+        value = _FLOATS[width](value)
+    if isinstance(value, np.generic):
+        return (_WORDS[value.dtype.alignment] * (value.nbytes // value.dtype.alignment)).from_buffer_copy(
+            value.tobytes()
+        )
+    if isinstance(value, ctypes.Structure | ctypes.Array | ctypes._SimpleCData):
+        return value
+    if value is None:
+        return ctypes.c_void_p()
+    if isinstance(value, bytes):
+        return (ctypes.c_uint8 * len(value)).from_buffer_copy(value)
+    if not isinstance(value, int) or width not in _WORDS:
+        raise TypeError(f"{name} cannot be a {type(value).__name__}; give a tensor, a number, or a tuple for a struct")
+    if not -(256**width) // 2 <= value < 256**width:
+        raise OverflowError(f"{name} is {value:,}, which does not fit in its {8 * width} bits")
+    return _WORDS[width](value)
+
+
+def _to_struct(name: str, fields: tuple[Any, ...], tensors: list[memory.Named]) -> ctypes.Structure:
+    parts = [
+        _to_ctypes(f"{name}.{label}", field, tensors, 1 if isinstance(field, bool) else 4)
+        for label, field in zip(getattr(fields, "_fields", range(len(fields))), fields, strict=True)
+    ]
+
+    class Struct(ctypes.Structure):
+        _fields_ = [(f"field{place}", type(part)) for place, part in enumerate(parts)]
+
+    return Struct(*parts)

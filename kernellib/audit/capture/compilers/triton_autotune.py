@@ -1,0 +1,204 @@
+"""Replaces timing in Triton's autotuner. Each configuration is launched, and the first that compiles wins."""
+
+import contextlib
+import copy
+import math
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import triton.compiler
+from triton.runtime.autotuner import Autotuner, Config
+
+from kernellib.audit.capture import frames, patches, recording
+from kernellib.audit.capture.launching import Effects
+from kernellib.audit.capture.tensors import memory
+from kernellib.audit.model.findings import Write
+from kernellib.audit.model.runs import FIRST_CONFIG_ONLY, SOME_CONFIGS_ONLY
+
+# Triton's front end holds the GIL, and takes about a tenth of the time to compile.
+_MOST_COMPILERS = 8
+_NOT_RUN = [math.inf] * 3
+
+
+@dataclass
+class Tuning:
+    """One call of an autotuned kernel."""
+
+    tuner: Any
+    arguments: tuple[Any, ...]
+    # The configuration that is being launched, and the one that is launched last.
+    config: str | None = None
+    winner: str | None = None
+    compile_only: bool = False
+    # A real autotuner times the configurations only when it first meets a key.
+    is_new_key: bool = False
+    n_discarded: int = 0
+    # Every configuration must see the tensors as they were, so their writes wait until the last has been launched.
+    deferred_writes: list[Effects] = field(default_factory=list)
+    # While this is set, a kernel that needs compiling is handed to `compilers`, and not waited for.
+    compiles_ahead: bool = False
+    compilers: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
+    )
+    compiled: dict[str, Future[Any]] = field(default_factory=dict)
+
+
+class _AnyWinner(Config):
+    """An autotuner's `best_config`. It may be printed, but on a GPU it may be any other configuration."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if not name.startswith("__") and not frames.is_machinery(sys._getframe(1).f_code.co_filename):
+            run, line = recording.current(), frames.user_line()
+            on_launch = run.on_launch
+
+            def on_the_next_launch(captured: recording.Captured) -> Any:
+                run.on_launch = on_launch
+                reason = "Python reads the autotuner's choice here, so the launches that follow are only a sample."
+                run.gap(reason, line, covered="the launches that follow if the first configuration wins")
+                return on_launch(captured)
+
+            run.on_launch = on_the_next_launch
+        return super().__getattribute__(name)
+
+
+_tuning: ContextVar[Tuning | None] = ContextVar("tuning", default=None)
+_real_run, _real_prune, _real_bench = Autotuner.run, Autotuner.prune_configs, Autotuner._bench
+_real_compile = triton.compiler.compile
+
+
+def tuning_of(kernel: Any) -> Tuning | None:
+    """None unless this kernel is being tuned. A hook may launch other kernels in the meantime."""
+    tuning = _tuning.get()
+    return tuning if tuning is not None and tuning.tuner.base_fn is getattr(kernel, "fn", None) else None
+
+
+def install() -> None:
+    for name, mock in (("run", _run), ("prune_configs", _prune), ("_bench", _bench)):
+        patches.replace(Autotuner, name, mock)
+    patches.replace(triton.compiler, "compile", _compile)
+
+
+def _run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    # A remembered winner would hide the other configurations. A choice that the user has put in the cache stays.
+    for key in vars(tuner).pop("audited_keys", ()):
+        tuner.cache.pop(key, None)
+    tuning, chosen_by_the_user = Tuning(tuner, args), set(tuner.cache)
+    tuner.cache_results = False
+    token = _tuning.set(tuning)
+    try:
+        result = _real_run(tuner, *args, **kwargs)
+    finally:
+        _tuning.reset(token)
+        tuning.compilers.shutdown(cancel_futures=True)
+        tuner.audited_keys = tuner.cache.keys() - chosen_by_the_user
+        with memory.unmocked():
+            _apply_any_of(tuning.deferred_writes)
+    if recording.current().all_configs and len(tuning.deferred_writes) > 1:
+        tuner.best_config = copy.copy(tuner.best_config)
+        tuner.best_config.__class__ = _AnyWinner
+        tuner.cache.update(dict.fromkeys(tuner.audited_keys, tuner.best_config))
+    if tuning.n_discarded > 0:
+        recording.current().note(
+            f"Triton discards {tuning.n_discarded} of the {len(tuner.configs)} autotune configurations of "
+            f"{tuner.base_fn.__name__}, which are pruned, fail a static assertion or do not fit the card."
+        )
+    return result
+
+
+def _apply_any_of(effects: list[Effects]) -> None:
+    """On a GPU any configuration may win, so each tensor may hold what any one of them would have left in it."""
+    tensors = [tensor for named, _ in effects for tensor in named]
+    for address in {write.storage_address for _, writes in effects for write in writes}:
+        choices = [write for _, writes in effects for write in writes if write.storage_address == address]
+        is_always_written = len(choices) == len(effects)
+        if not is_always_written or any(write != choices[0] for write in choices):
+            # A write that is not complete widens the tensor's range, where a complete one replaces it.
+            replaces = is_always_written and all(write.complete for write in choices)
+            choices = [replace(it, contents=None, complete=replaces and not n) for n, it in enumerate(choices)]
+        memory.apply_writes(tensors, dict.fromkeys(choices))
+
+
+def _prune(tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
+    if (tuning := _tuning.get()) is None or tuning.tuner is not tuner:
+        return _real_prune(tuner, kwargs)
+    run, named = recording.current(), tuner.nargs | kwargs
+    # Triton prunes once for each key. A later call with that key gets the winner, even if it would now be pruned.
+    dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
+    key = (tuner, *(named.get(name) for name in tuner.keys), *dtypes)
+    tuning.is_new_key = key not in run.autotune_candidates
+    if tuning.is_new_key:
+        run.autotune_candidates[key] = _real_prune(tuner, kwargs)
+    configs = run.autotune_candidates[key]
+    tuning.n_discarded = len(tuner.configs) - len(configs)
+    if len(configs) == 1:
+        tuning.config = str(configs[0])
+    elif run.all_configs:
+        tuning.compiles_ahead = True
+        for config in configs:
+            # An error is raised again when this configuration's turn comes.
+            with contextlib.suppress(Exception):
+                _launch_once(tuner, tuning.arguments, config, kwargs | {"warmup": True})
+        tuning.compiles_ahead = False
+    return configs
+
+
+def _bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
+    if (tuning := _tuning.get()) is None or tuning.tuner is not tuner:
+        return _launch_once(tuner, args, config, kwargs)
+    run = recording.current()
+    if tuning.winner is not None and not run.all_configs and str(config) not in (run.also_configs or ()):
+        run.note(FIRST_CONFIG_ONLY if run.also_configs is None else SOME_CONFIGS_ONLY)
+        return _NOT_RUN
+    # The winner is launched afterwards in any case, so here it need only compile.
+    tuning.config, tuning.compile_only = str(config), tuning.winner is None
+    n_launches = len(tuning.deferred_writes)
+    times = _launch_once(tuner, args, config, kwargs)
+    if tuning.is_new_key and len(tuning.deferred_writes) > n_launches and _forget_what_repeats_change(tuning):
+        _launch_once(tuner, args, config, kwargs)
+    if times[0] == math.inf:
+        tuning.n_discarded += 1
+    elif tuning.winner is None:
+        tuning.winner = str(config)
+    tuning.config, tuning.compile_only = tuning.winner, False
+    return times
+
+
+def _forget_what_repeats_change(tuning: Tuning) -> bool:
+    """Timing launches a configuration many times, so a counter that it advances may hold anything afterwards.
+
+    Returns whether there is such a tensor. One in `reset_to_zero` is zeroed again by Triton's own hook.
+    """
+    tensors, writes = tuning.deferred_writes[-1]
+    with memory.unmocked():
+        restored = {
+            memory.storage_address(it.untyped_storage()) for name, it in tensors if name in tuning.tuner.restore_value
+        }
+        changed = [Write(it.storage_address) for it in writes if it.is_also_read and it.storage_address not in restored]
+        memory.apply_writes(tensors, changed)
+    return bool(changed)
+
+
+def _launch_once(tuner: Any, args: tuple[Any, ...], config: Any, kwargs: dict[str, Any]) -> list[float]:
+    def call_once(kernel_call: Any, quantiles: Sequence[float]) -> list[float]:
+        kernel_call()
+        return [1.0] * len(quantiles)
+
+    tuner.do_bench = call_once
+    return _real_bench(tuner, *args, config=config, **kwargs)
+
+
+def _compile(src: Any, *args: Any, **options: Any) -> Any:
+    if (tuning := tuning_of(getattr(src, "fn", None))) is not None:
+        key = f"{src.hash()} {args} {options}"
+        if tuning.compiles_ahead:
+            tuning.compiled[key] = tuning.compilers.submit(_real_compile, src, *args, **options)
+            # Triton takes this for a kernel that it has yet to compile.
+            return None
+        if key in tuning.compiled:
+            return tuning.compiled.pop(key).result()
+    return _real_compile(src, *args, **options)

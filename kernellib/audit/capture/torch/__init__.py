@@ -1,0 +1,1 @@
+"""Makes meta tensors pass for CUDA tensors."""

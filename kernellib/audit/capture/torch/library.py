@@ -1,0 +1,69 @@
+"""Follows custom operators into their CUDA implementations, and leaves a gap for `torch.compile`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch._library.triton
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from kernellib.audit.capture import patches, recording
+from kernellib.audit.capture.tensors import contents, escapes
+
+# The keys of an implementation that serves every device.
+_GENERAL = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
+
+
+def install() -> None:
+    patches.replace(torch, "compile", _compile)
+    # This would import the compiler, which takes seconds, only to switch it off.
+    patches.replace(torch, "_disable_dynamo", _unchanged)
+    # Otherwise `wrap_triton` reaches the kernel through the compiler's own operator, which skips meta tensors.
+    patches.replace(torch._library.triton, "wrap_triton_enabled_default", False)
+
+
+def run_custom_operator(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], mocked: Callable[[], AbstractContextManager[None]]
+) -> Any:
+    """torch would run the operator's fake implementation for meta tensors, and its launches would go unseen."""
+    leaves = tree_leaves((args, kwargs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    asks_for_device = any(isinstance(leaf, torch.device) and leaf.type != "cpu" for leaf in leaves)
+    on_device, name = asks_for_device or any(map(contents.on_device, tensors)), op.name()
+    backend = "CUDA" if on_device else "CPU"
+    key = next((key for key in (backend, *_GENERAL) if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)), None)
+    if f"{name.replace('::', '/')}/{key}" in torch.library._impls:
+        with mocked():
+            return op.redispatch(torch._C.DispatchKeySet(getattr(DispatchKey, backend)), *args, **kwargs)
+    if on_device:
+        recording.current().stop(f"The operator {name} has no CUDA implementation in Python for the auditor to follow.")
+    return escapes.run_untracked(op, args, kwargs)
+
+
+def _unchanged(function: Any = None, recursive: bool = True) -> Any:
+    return _unchanged if function is None else function
+
+
+def _compile(model: Any = None, **options: Any) -> Any:
+    """Run eagerly, so that the case's own kernels are still audited."""
+    if model is None:
+        return _compile
+
+    def leave_gap(*_: Any) -> None:
+        reason = "torch.compile would generate kernels here, which the auditor cannot see."
+        recording.current().gap(reason, covered="the kernels that the same code launches without torch.compile")
+
+    if isinstance(model, torch.nn.Module):
+        model.register_forward_pre_hook(leave_gap)
+        return model
+
+    @functools.wraps(model)
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        leave_gap()
+        return model(*args, **kwargs)
+
+    return model if options.get("disable") else eager

@@ -1,0 +1,31 @@
+"""Every access to global memory has the alignment that its instruction needs."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kernellib.audit.analysis.execution.results import MemoryAccess
+from kernellib.audit.analysis.explain.explainer import Explainer, name_of
+from kernellib.audit.analysis.proof.replay import Replay
+from kernellib.audit.analysis.symbolic.arithmetic import modulo
+from kernellib.audit.analysis.symbolic.logic import all_of, at_least
+from kernellib.audit.analysis.symbolic.rewrite import machine
+from kernellib.audit.checks.obligations import Obligation
+from kernellib.audit.checks.simplifying import SimplifiedAccess
+from kernellib.audit.model.findings import Finding
+
+
+def obligations(access: SimplifiedAccess) -> Iterator[Obligation]:
+    address, needed = machine(access.offset) + access.original.tensor.address, access.original.alignment
+    if 1 << address.zeros < needed:
+        yield Obligation(all_of([access.runs, at_least(modulo(address, needed), 1)]), "be misaligned", _finding)
+
+
+def _finding(explainer: Explainer, access: MemoryAccess, replay: Replay) -> Finding:
+    needed = access.alignment
+    excess = (replay.machine(access.offset) + access.tensor.address) % needed
+    return replace(
+        explainer.access("misaligned", access, replay),
+        message=f"The {name_of(access)} needs an address that is a multiple of {needed} bytes. "
+        f"This one leaves a remainder of {excess}, which stops the kernel on a GPU.",
+        advice="Align the tensor's start and strides, use a narrower access, or correct the compiler's alignment hint.",
+    )

@@ -1,0 +1,95 @@
+"""What is worth saying of accesses that are not faults: warnings, notes and headroom. None of it is a proof."""
+
+from collections.abc import Iterator
+
+from kernellib.audit.analysis.execution.results import Execution, MemoryAccess, Value
+from kernellib.audit.analysis.explain.explainer import Explainer, location_of
+from kernellib.audit.analysis.explain.sites import Site, site_of
+from kernellib.audit.analysis.geometry import storage_extent, view_extent, ways_out
+from kernellib.audit.analysis.proof.solver import Solver
+from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, Expr
+from kernellib.audit.analysis.symbolic.logic import all_of, at_least, negate
+from kernellib.audit.analysis.symbolic.rewrite import intended, machine
+from kernellib.audit.analysis.symbolic.words import Word
+from kernellib.audit.model.findings import Finding, Headroom, Kind
+from kernellib.audit.model.records import Launch
+
+_INT32 = Word(32, signed=True)
+# Bounds are tightened for this many of the offsets that look largest.
+_HEADROOM_CANDIDATES = 6
+
+
+def _live(access: MemoryAccess) -> Expr:
+    return machine(all_of([access.path, access.mask]))
+
+
+def check(launch: Launch, execution: Execution, solver: Solver, faulty: set[Site]) -> Iterator[Finding]:
+    explainer = Explainer(launch, execution.programs)
+    sites: dict[Site, list[MemoryAccess]] = {}
+    for access in execution.accesses:
+        sites.setdefault(site_of(access, launch), []).append(access)
+    for site, accesses in sites.items():
+        if site in faulty:
+            continue
+        reported: set[Kind] = set()
+        # The instructions of a line walk through its tile, so its first and last reach the edges.
+        for access in dict.fromkeys((accesses[-1], accesses[0])):
+            for kind, claim, offset in _suspicions(access):
+                solver.check_time()
+                if kind not in reported and claim is not FALSE and (replay := solver.hunt(claim).witness):
+                    reported.add(kind)
+                    yield (
+                        explainer.fragile(access, offset, replay) if offset else explainer.access(kind, access, replay)
+                    )
+
+
+def _suspicions(access: MemoryAccess) -> Iterator[tuple[Kind, Expr, Value | None]]:
+    live, offset, nbytes = _live(access), machine(access.offset), machine(access.nbytes)
+    storage, view = storage_extent(access.tensor), view_extent(access.tensor)
+    for outside in ways_out(offset, nbytes, view) if view != storage else ():
+        yield "outside-view", all_of([live, outside]), None
+    for outside in ways_out(offset, nbytes, storage):
+        yield "masked-lanes", all_of([machine(access.path), negate(machine(access.mask)), outside]), None
+    for value, word in narrow_offsets(access):
+        if word.bits == 32 and not word.signed and value.instruction and value.read is None:
+            yield "fragile", all_of([live, at_least(intended(value.expr), _INT32.high + 1)]), value
+
+
+def narrow_offsets(access: MemoryAccess) -> Iterator[tuple[Value, Word]]:
+    """The values of 32 bits or fewer that are extended on their way into the address."""
+    pending, seen = [access.address], set()
+    while pending:
+        value = pending.pop()
+        if value in seen or value.via is not None or value.read is not None:
+            continue
+        seen.add(value)
+        instruction, n_narrow = value.instruction, 0
+        if instruction is not None and instruction.types and instruction.types[-1].bits < 64:
+            type_ = instruction.types[-1]
+            if instruction.opcode != "cvt" and "wide" not in instruction.modifiers:
+                continue
+            n_narrow = 1 if instruction.opcode == "cvt" else 2
+            for operand in value.operands[:n_narrow]:
+                if operand.operands or not operand.expr.is_constant:
+                    yield operand, Word(type_.bits, type_.kind == "s")
+        pending += value.operands[n_narrow:]
+
+
+def headroom(launch: Launch, execution: Execution, solver: Solver) -> Headroom | None:
+    """Every offset is held to the signed limit: a compiler extends with zeros only what it knows to be below that."""
+    candidates = {}
+    for access in execution.accesses:
+        for value, word in narrow_offsets(access):
+            expr = intended(value.expr)
+            if word.bits == 32 and not (expr.uses & INVENTED and expr.high >= _INT32.high):
+                candidates[expr, _live(access)] = (value, access, word)
+    best = None
+    for expr, live in sorted(candidates, key=lambda key: -key[0].high)[:_HEADROOM_CANDIDATES]:
+        if best is not None and expr.high <= best.largest:
+            break
+        value, access, word = candidates[expr, live]
+        largest = max(solver.upper_bound(expr, live), 0)
+        if largest <= word.high and (best is None or largest > best.largest):
+            source = location_of(value.instruction or access.instruction, launch).source
+            best = Headroom(largest, _INT32.high if largest <= _INT32.high else word.high, source, access.tensor.name)
+    return best

@@ -1,0 +1,1 @@
+"""Turns the result of an audit into text, HTML and JSON."""

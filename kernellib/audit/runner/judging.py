@@ -1,0 +1,106 @@
+"""Gets the best verdict that the analysis can give on each launch of one run."""
+
+import hashlib
+import io
+import pickle
+import time
+from dataclasses import replace
+
+from kernellib.audit.capture import recording
+from kernellib.audit.capture.recording import Captured
+from kernellib.audit.checks.run import analyse
+from kernellib.audit.model.findings import Finding, LaunchResult
+from kernellib.audit.model.records import Launch
+from kernellib.audit.model.runs import Request
+from kernellib.audit.ptx import PtxError
+
+# The analysis looks at the clock only now and then, and its answer must still reach the caller.
+_MARGIN_SECONDS = 1.0
+_MOST_REMEMBERED = 4096
+_ONLY_A_SAMPLE = (
+    "One sample of the random integers is clean, but sums, sorts and lookups of them have only a loose bound. "
+    "For a proof, give exact values with torch.tensor, or size the tensors for the largest that they can be."
+)
+
+# By the digest of a launch: its result, and the addresses of its storages at that time.
+_Results = dict[bytes, tuple[LaunchResult, list[int]]]
+# These serve every later run too. An undecided launch may have run out of time, so it is tried again in the next run.
+_decided: _Results = {}
+
+
+class Judge:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._undecided: _Results = {}
+
+    def judge(self, captured: Captured) -> tuple[LaunchResult, Launch]:
+        """The result, and the record that it was found on."""
+        result = self._analyse(captured.launch)
+        if captured.cautious is not None and any(map(_repeats_a_value, result.findings)):
+            return self.judge(captured.cautious())
+        if result.verdict == "undecided" and captured.sampled is not None:
+            # A sample proves nothing, but a fault in it is real.
+            on_sample = self._analyse(captured.sampled)
+            if on_sample.verdict == "fault":
+                return replace(on_sample, writes=result.writes), captured.sampled
+            if on_sample.verdict == "clean":
+                recording.current().note(_ONLY_A_SAMPLE)
+        return result, captured.launch
+
+    def _analyse(self, launch: Launch) -> LaunchResult:
+        """A loop in the case repeats a launch with new addresses, which change nothing but the names of the writes."""
+        request, places = self._request, _storage_addresses(launch)
+        key = _digest((_without_addresses(launch), request.quick, request.skip))
+        if known := _decided.get(key) or self._undecided.get(key):
+            result, earlier = known
+            moved = dict(zip(earlier, places, strict=True))
+            return replace(
+                result, writes=tuple(replace(it, storage_address=moved[it.storage_address]) for it in result.writes)
+            )
+        deadline = min(request.deadline - _MARGIN_SECONDS, time.monotonic() + request.seconds_per_launch)
+        try:
+            result = analyse(launch, deadline, quick=request.quick, skip=request.skip)
+        except PtxError as error:
+            # The case may catch this, as it might catch ptxas's error on a GPU.
+            recording.current().gap(f"The PTX of {launch.kernel} is malformed: {error}", launch.site)
+            raise
+        results = self._undecided if result.verdict == "undecided" else _decided
+        results[key] = (result, places)
+        if len(results) > _MOST_REMEMBERED:
+            del results[next(iter(results))]
+        return result
+
+
+def _digest(value: object) -> bytes:
+    """A launch may hold megabytes of contents, so it is not kept itself."""
+    pickler = pickle.Pickler(stream := io.BytesIO())
+    # Otherwise the bytes would depend on which equal parts are one object.
+    pickler.fast = True
+    pickler.dump(value)
+    return hashlib.sha256(stream.getbuffer()).digest()
+
+
+def _repeats_a_value(finding: Finding) -> bool:
+    loaded = {(it.tensor, it.element, it.value) for it in finding.witness.loaded} if finding.witness else set()
+    return finding.severity == "fault" and len({value for _, _, value in loaded}) < len(loaded)
+
+
+def _storage_addresses(launch: Launch) -> list[int]:
+    return list(dict.fromkeys(tensor.storage.address for tensor in launch.tensors))
+
+
+def _without_addresses(launch: Launch) -> Launch:
+    places = _storage_addresses(launch)
+    tensors = tuple(
+        replace(
+            it,
+            address=it.address - it.storage.address,
+            storage=replace(it.storage, address=places.index(it.storage.address)),
+        )
+        for it in launch.tensors
+    )
+    pointers = {tensor.name: tensor.address.to_bytes(8, "little") for tensor in launch.tensors}
+    named = zip(launch.parameter_names, launch.parameters, strict=True)
+    return replace(
+        launch, tensors=tensors, parameters=tuple(b"" if pointers.get(name) == it else it for name, it in named)
+    )

@@ -1,0 +1,78 @@
+"""Runs one case at several sizes, in one worker and under one time limit."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from kernellib.audit.capture.inputs import Inputs
+from kernellib.audit.model.devices import DEVICES
+from kernellib.audit.model.options import Options
+from kernellib.audit.model.runs import Request, Run
+from kernellib.audit.runner.cases import Case
+from kernellib.audit.runner.client import Output, Worker, start_worker
+
+# The share of the time limit that one launch may take, so that a hard one leaves time for the rest.
+_SHARE_IF_QUICK, SHARE_OTHERWISE = 1 / 20, 1 / 4
+# After this share, a search tries only the sizes that it must.
+_SHARE_FOR_THOROUGHNESS = 1 / 6
+# Once a search has spent this long on autotuned sizes, it audits every configuration only where it must.
+_SECONDS_FOR_CONFIGS, _SHARE_FOR_CONFIGS = 30, 1 / 30
+_LONGEST_TIMEOUT = 1e6
+
+
+class Session:
+    """The runs of one case, under one time limit."""
+
+    def __init__(self, worker: Worker, options: Options, output: Output | None) -> None:
+        self._worker, self.options, self._output = worker, options, output
+        self._timeout = min(options.timeout, _LONGEST_TIMEOUT)
+        self._seconds_for_configs = max(_SECONDS_FOR_CONFIGS, self._timeout * _SHARE_FOR_CONFIGS)
+        self._deadline = time.monotonic() + self._timeout
+        self._first_run_ended = self._deadline
+        self.hurried = False
+
+    def run(
+        self,
+        sizes: dict[str, Any],
+        quick: bool,
+        keep_launches: bool = False,
+        also_configs: frozenset[str] | None = None,
+    ) -> Run:
+        """With `also_configs`, only those autotune configurations and the first are audited."""
+        # What the case prints is shown once, and not again at every size.
+        output, self._output = self._output, None
+        share = _SHARE_IF_QUICK if quick else SHARE_OTHERWISE
+        skip, also_configs = self.options.skip, also_configs if self.options.all_configs else None
+        request = Request(sizes, quick, self._deadline, self._timeout * share, keep_launches, skip, also_configs)
+        start = time.monotonic()
+        run = self._worker.run(request, output)
+        if also_configs is None:
+            self._seconds_for_configs -= time.monotonic() - start
+        self._first_run_ended = min(self._first_run_ended, time.monotonic())
+        return replace(run, ending=self.options.advice.added_to(run.ending))
+
+    def inputs(self) -> Inputs:
+        return self._worker.inputs()
+
+    def has_time_for_configs(self) -> bool:
+        return self._seconds_for_configs > 0 and not self.should_hurry()
+
+    def should_hurry(self) -> bool:
+        """Start-up does not count, so that a library that is slow to import is searched as well as any."""
+        self.hurried = time.monotonic() - self._first_run_ended > self._timeout * _SHARE_FOR_THOROUGHNESS
+        return self.hurried
+
+
+@contextlib.contextmanager
+def open_session(
+    case: Case,
+    options: Options,
+    output: Output | None = None,
+    stop: threading.Event | None = None,
+    record_inputs: bool = False,
+) -> Iterator[Session]:
+    with start_worker(case, DEVICES[options.arch], options.all_configs, stop, record_inputs) as worker:
+        yield Session(worker, options, output)

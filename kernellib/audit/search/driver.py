@@ -1,0 +1,216 @@
+"""Runs a case at the sizes that a search asks for, to find where the whole case or each of its kernels first fails."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kernellib.audit.model.errors import UsageError
+from kernellib.audit.model.results import Search
+from kernellib.audit.model.runs import Run
+from kernellib.audit.model.sizes import ranged_size, spell_all
+from kernellib.audit.runner.session import Session
+from kernellib.audit.search.autotuning import failing_configs, key_sizes
+from kernellib.audit.search.memory_limit import last_fitting_place
+from kernellib.audit.search.sampling import Answer, search
+
+
+class _WorkerEndedError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Runs:
+    # In order of size.
+    runs: tuple[Run, ...]
+    # None if no size was a range.
+    search: Search | None = None
+    # Whether sizes were left out to save time.
+    time_limited: bool = False
+
+    @property
+    def kernels(self) -> list[str]:
+        return list(dict.fromkeys(kernel for run in self.runs for kernel in run.kernels))
+
+    @property
+    def reported(self) -> Run:
+        """The first run that failed; or else one that was cut short or undecided; or else the largest clean one."""
+        return [
+            *(run for run in self.runs if run.outcome == "fault"),
+            *(run for run in self.runs if run.ending.final),
+            *(run for run in self.runs if run.outcome == "undecided"),
+            *(run for run in reversed(self.runs) if run.outcome == "clean"),
+            *self.runs,
+        ][0]
+
+
+def run_case(
+    session: Session,
+    sizes: dict[str, Any],
+    *,
+    each_kernel: bool = False,
+    memory_bytes: float = math.inf,
+    required: int | None = None,
+    progress: Callable[[Run], object] = lambda run: None,
+) -> Runs:
+    """Run the case once or, if one size is a range, search that range.
+
+    With `each_kernel`, the first kernel to fail hides no other's limit. The range ends where the case's tensors outgrow
+    `memory_bytes`, but not before the size `required`, which is always tried.
+    """
+    name = ranged_size(sizes)
+    if name is None:
+        return Runs((session.run(sizes, quick=False),))
+    driver = _Driver(session, sizes, name, memory_bytes, () if required is None else (required,), progress)
+    with contextlib.suppress(_WorkerEndedError):
+        driver.limit_to_memory()
+        driver.search_every_config(each_kernel)
+    return driver.result(complete_runs_only=True)
+
+
+class _Driver:
+    """All its searches share their runs, so kernels that never fail cost nothing beyond the first."""
+
+    def __init__(
+        self,
+        session: Session,
+        sizes: dict[str, Any],
+        name: str,
+        memory_bytes: float,
+        required: tuple[int, ...],
+        progress: Callable[[Run], object],
+    ) -> None:
+        self._session, self._sizes, self._name = session, sizes, name
+        self._memory_bytes, self._required, self._progress = memory_bytes, required, progress
+        self._range: range = sizes[name]
+        self._runs: dict[int, Run] = {}
+        self._run_in_full_at: set[int] = set()
+        # False while the search goes ahead with the first autotune configuration.
+        self._adds_configs = False
+        # The configurations that are known to fail, and for each size those that were known when it was run.
+        self._failing_configs: frozenset[str] = frozenset()
+        self._configs_at: dict[int, frozenset[str]] = {}
+
+    def result(self, complete_runs_only: bool = False) -> Runs:
+        runs = {
+            size: run
+            for size, run in sorted(self._runs.items())
+            if (size in self._range and run.ending.peak_bytes <= self._memory_bytes)
+            or any(size <= required for required in self._required)
+            or run.ending.final
+        }
+        unproved = [size for size, run in runs.items() if run.left_out_configs and run.outcome == "clean"]
+        if complete_runs_only and unproved:
+            runs = {size: run for size, run in runs.items() if size not in unproved}
+            size, run = next(iter(runs.items()))
+            notes = (*run.ending.notes, self._session.options.advice.on_leaving_out_configs(len(unproved)))
+            runs[size] = replace(run, ending=replace(run.ending, notes=notes))
+        tried = {size: run.outcome for size, run in runs.items()}
+        complete = not any(run.ending.final for run in runs.values())
+        offsets = {size: run.last_offsets for size, run in runs.items()}
+        searched = Search(self._name, self._range, tried, complete, offsets)
+        return Runs(tuple(runs.values()), searched, self._session.hurried)
+
+    def limit_to_memory(self) -> None:
+        def peak_bytes(place: int) -> int:
+            return self._run_at(self._range[place]).ending.peak_bytes
+
+        if peak_bytes(0) > self._memory_bytes:
+            smallest = spell_all({self._name: self._range[0]})
+            raise UsageError(f"Even {smallest} needs {peak_bytes(0) / 1e9:.3g} GB, which is more than memory_gb.")
+        if self._memory_bytes < math.inf:
+            last = last_fitting_place(len(self._range), peak_bytes, self._memory_bytes)
+            self._range = self._range[: max([last, *map(self._range.index, self._required)]) + 1]
+
+    def search_every_config(self, each_kernel: bool) -> None:
+        def unfinished() -> list[int]:
+            sizes = (*key_sizes(self.result().runs, self._name, each_kernel), *self._required)
+            return [size for size in sizes if size in self._runs and self._runs[size].left_out_configs]
+
+        search_once = self._search_each_kernel if each_kernel else self._search_whole_case
+        search_once()
+        # Another configuration may fail at a smaller size, which is then searched for and moves the key sizes.
+        while any(run.left_out_configs for run in self._runs.values()) and (unfinished() or not self._adds_configs):
+            self._adds_configs = True
+            for size in unfinished():
+                self._run_at(size, every_config=True)
+            self._failing_configs |= failing_configs(self.result().runs)
+            search_once()
+
+    def _search_whole_case(self) -> None:
+        failing = [size for size in self._first_failing().values() if size is not None]
+        self._search(lambda kernel: True, (*self._required, *failing))
+        if (reported := self.result().reported).outcome in ("fault", "clean"):
+            self._run_in_full(reported.sizes[self._name])
+
+    def _search_each_kernel(self) -> None:
+        # A search that no kernel can stop tries every size that a clean case needs.
+        self._search(lambda kernel: False, self._required)
+        # A size that was tried for one kernel may show a new kernel, or an earlier fault in another.
+        found: dict[str, int | None] = {}
+        while stale := [it for it in self._first_failing().items() if it not in found.items()]:
+            kernel, known = stale[0]
+            self._search(kernel.__eq__, () if known is None else (known,))
+            found[kernel] = self._first_failing()[kernel]
+        for size in sorted({size for size in found.values() if size is not None}):
+            self._run_in_full(size)
+
+    def _first_failing(self) -> dict[str, int | None]:
+        result = self.result()
+        return {
+            kernel: next((run.sizes[self._name] for run in result.runs if kernel in run.faulty_kernels), None)
+            for kernel in result.kernels
+        }
+
+    def _search(self, watched: Callable[[str], bool], also: tuple[int, ...]) -> None:
+        """Search for the first fault in the kernels whose names `watched` accepts."""
+        given = [size for size in self._sizes.values() if type(size) is int]
+
+        def probe(size: int) -> Answer:
+            run = self._run_at(size)
+            variant = "\n".join(sorted({it.variant for it in run.launches if watched(it.result.kernel)}))
+            # The numbers of all kernels count in every search, so that the searches ask for the same sizes.
+            numbers = tuple(dict.fromkeys([*(number for it in run.launches for number in it.numbers), *given]))
+            return Answer(any(map(watched, run.faulty_kernels)), None if run.outcome == "raised" else variant, numbers)
+
+        def should_hurry() -> bool:
+            return not self._session.has_time_for_configs() if self._adds_configs else self._session.should_hurry()
+
+        search(self._range, probe, should_hurry, also)
+
+    def _run_at(self, size: int, every_config: bool = False) -> Run:
+        every_config = every_config or (self._adds_configs and self._session.has_time_for_configs())
+        earlier = self._runs.get(size)
+        if earlier is None or (
+            earlier.left_out_configs and (every_config or self._configs_at[size] != self._failing_configs)
+        ):
+            also = None if every_config else self._failing_configs
+            run = self._session.run(self._sizes | {self._name: size}, quick=True, also_configs=also)
+            self._runs[size], self._configs_at[size] = _with_faults_of(earlier, run), self._failing_configs
+            self._progress(run)
+            if run.ending.final:
+                raise _WorkerEndedError
+        return self._runs[size]
+
+    def _run_in_full(self, size: int) -> None:
+        """A quick run stops at each launch's first fault. A report lists them all, with warnings and the headroom."""
+        if size in self._run_in_full_at:
+            return
+        self._run_in_full_at.add(size)
+        quick = self._runs[size]
+        full = self._session.run(quick.sizes, quick=False)
+        # If the full run fell short, what the quick one showed still stands.
+        as_good = full.outcome == quick.outcome and full.faulty_kernels == quick.faulty_kernels
+        if quick.left_out_configs:
+            self._runs[size] = _with_faults_of(quick, full)
+        elif full.faulty_kernels > quick.faulty_kernels or (as_good and not full.ending.final):
+            self._runs[size] = full
+        if full.ending.final:
+            raise _WorkerEndedError
+
+
+def _with_faults_of(earlier: Run | None, run: Run) -> Run:
+    """A second run at one size may end before it reaches a fault that the first has found."""
+    faulty = [it for it in earlier.launches if it.result.faults] if earlier else []
+    return replace(run, launches=(*run.launches, *(it for it in faulty if it.result.kernel not in run.faulty_kernels)))
