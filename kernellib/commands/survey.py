@@ -1,7 +1,9 @@
 """`kernellib survey`."""
 
+import io
 import sys
 from json import dumps
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -26,22 +28,36 @@ def survey(
     kernels: Annotated[bool, typer.Option("--kernels", help="Give each clean kernel a row too.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")] = False,
     allow_undecided: Annotated[bool, typer.Option("--allow-undecided", help="Exit with 0 if undecided.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do not resume a survey that was killed.")] = False,
+    store: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write the JSON here, keeping the confirmations of unchanged faults."),
+    ] = None,
 ) -> None:
     """Audit every case in a file, and tabulate where each kernel first fails. Needs no GPU.
 
     Exits with 0 if all are clean or accepted, 1 on a fault, 2 on wrong usage or if a case raises, and 3 if undecided.
     """
     from kernellib.audit import UsageError
-    from kernellib.survey import plan, running, table
+    from kernellib.survey import plan, running, storing, table
 
     try:
-        result = _run(plan.read_plan(plan.locate(file), only or ()), jobs)
+        entries = plan.read_plan(plan.locate(file), only or ())
+        if store is not None:
+            storing.check_destination(store, entries if only else None)
+        result = _run(entries, jobs, fresh)
     except UsageError as error:
         refuse(error)
     except running.Interrupted as interrupted:
         _print(interrupted.result, json, kernels)
         raise typer.Exit(INTERRUPTED) from None
-    _print(result, json, kernels)
+    try:
+        if store is not None:
+            storing.store(result, store)
+    except (UsageError, OSError) as error:
+        refuse(f"The result was not stored: {error}")
+    finally:
+        _print(result, json, kernels)
     seen = {table.status(case) for case in result["cases"]} - ({"undecided"} if allow_undecided else set())
     raise typer.Exit(next((status for verdict, status in _EXIT_STATUS.items() if verdict in seen), 0))
 
@@ -54,12 +70,15 @@ def _print(result: dict[str, Any], as_json: bool, every_kernel: bool) -> None:
     if as_json:
         typer.echo(dumps(result, indent=1))
         return
+    # A name that the terminal cannot encode must not cost the whole result.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(width=None if sys.stdout.isatty() else table.WIDTH_IN_A_FILE)
     for part in table.render(result, every_kernel):
         console.print(part)
 
 
-def _run(entries: list["Entry"], jobs: int | None) -> dict[str, Any]:
+def _run(entries: list["Entry"], jobs: int | None, fresh: bool) -> dict[str, Any]:
     from kernellib.survey.running import run_survey
     from kernellib.survey.table import status
 
@@ -67,6 +86,9 @@ def _run(entries: list["Entry"], jobs: int | None) -> dict[str, Any]:
 
     def show(case: dict[str, Any]) -> None:
         done.append(case)
-        typer.echo(f"[{len(done)}/{len(entries)}] {case['name']}: {status(case)}, {case['seconds']:.0f} s", err=True)
+        how = "resumed" if case["resumed"] else f"{case['seconds']:.0f} s"
+        # An error that comes with no search is a mistake in the file, which the user can mend while the rest runs.
+        cause = f". {case['error'].splitlines()[-1]}" if case["error"] and not case["search"] else ""
+        typer.echo(f"[{len(done)}/{len(entries)}] {case['name']}: {status(case)}, {how}{cause}", err=True)
 
-    return run_survey(entries, jobs, show)
+    return run_survey(entries, jobs, show, fresh)

@@ -8,8 +8,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 import threading
 import time
 from collections import defaultdict
@@ -20,17 +18,19 @@ from typing import Annotated, Any
 
 import typer
 
+from kernellib import _sanitizer
 from kernellib._files import write_whole
-from kernellib.audit.errors import UsageError
+from kernellib.audit.api import UsageError
 from kernellib.survey.on_gpu import MARK, Trial
 from kernellib.survey.plan import Entry, locate, read_plan
 
 Fault = tuple[dict[str, Any], dict[str, Any]]
 
-# Without the first option, cuda-bindings' probes for newer driver functions count as errors. The second makes an
-# invalid access fail the next synchronisation, so that a side which makes one cannot pass for having run well.
-_SANITIZER = (
-    "compute-sanitizer --report-api-errors no --destroy-on-device-error context --padding 65536 --print-limit 1"
+_OPTIONS = (
+    *_sanitizer.IGNORE_API_ERRORS,
+    # An invalid access then fails the next synchronisation, so that such a run cannot look successful.
+    *("--destroy-on-device-error", "context"),
+    *("--padding", "65536", "--print-limit", "1"),
 )
 _CONTEXT_GB = 3
 _SECONDS_EACH = 180
@@ -53,7 +53,9 @@ def _in_turns(queues: list[list[Fault]]) -> list[Fault]:
 def _visible_fault(kernel: dict[str, Any]) -> dict[str, Any] | None:
     """The sanitizer cannot see a wrong address that stays inside its tensor."""
     for fault in kernel["faults"]:
-        if fault["kind"] == "grid-limit" or (fault["landing"] and not fault["landing"]["inside_storage"]):
+        if fault["kind"] in ("grid-limit", "misaligned") or (
+            fault["landing"] and not fault["landing"]["inside_storage"]
+        ):
             return fault
     return None
 
@@ -68,10 +70,11 @@ def plan_trial(entry: Entry, case: dict[str, Any], kernel: dict[str, Any]) -> Tr
     return Trial(
         call=str(entry.folder / entry.call),
         sides={side: case["sizes"] | {name: value} for side, value in sides.items()},
-        kernel=kernel["kernel"].partition(" ")[0],  # Less the module, which tells namesakes apart.
+        kernel=kernel["kernel"].partition(" ")[0],  # Without the module that tells kernels of one name apart.
         faulty_too=[it["kernel"] for it in others if it["first_failing"][name] <= size],
         tensor=fault["tensor"],
         reach_bytes=max(-landing["offset_bytes"], landing["offset_bytes"] - landing["storage_bytes"], 0),
+        config=fault.get("config"),
     )
 
 
@@ -84,7 +87,7 @@ def judge(trial: Trial, kind: str, output: str) -> dict[str, Any]:
     if "below" in trial.sides and not _ran_well(below):
         status = "contradicted" if report else "unconfirmed"
     elif kind != "grid-limit" and report:
-        # The process may die of the access before it can speak, as when a tensor is freed.
+        # The access may kill the process before it prints its outcome.
         status = "confirmed" if trial.kernel.partition(".")[0] in report[2] else "unconfirmed"
     elif at is None or not at["launches"]:
         status = "unconfirmed"
@@ -104,7 +107,7 @@ def _ran_well(outcome: dict[str, Any] | None) -> bool:
 
 
 def _run(trial: Trial, kind: str, seconds: float) -> dict[str, Any]:
-    """Each side has a process of its own, so that memory which the first still holds cannot starve the second."""
+    """Each size has a process of its own, so that the first leaves all its memory to the second."""
     output, deadline = "", time.monotonic() + seconds
     for side in trial.sides:
         output += _under_sanitizer(trial, side, max(deadline - time.monotonic(), 1))
@@ -116,11 +119,8 @@ def _run(trial: Trial, kind: str, seconds: float) -> dict[str, Any]:
 def _under_sanitizer(trial: Trial, side: str, seconds: float) -> str:
     # A CuTe DSL kernel's symbol is not its name.
     only = ["--kernel-name", f"kns={trial.kernel}"] if trial.kernel.isidentifier() else []
-    child = [sys.executable, "-m", "kernellib.survey.on_gpu", side, json.dumps(asdict(trial))]
-    # torch's caching allocator would hide the edges of the tensors.
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
-    command = ["timeout", "--signal=KILL", f"{seconds:.0f}", *_SANITIZER.split(), *only, *child]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
+    child = ["-m", "kernellib.survey.on_gpu", side, json.dumps(asdict(trial))]
+    done = _sanitizer.run(child, [*_OPTIONS, *only], seconds, OMP_NUM_THREADS="1")
     return done.stderr + done.stdout
 
 
@@ -170,7 +170,7 @@ def _main(
 
     from kernellib._machine import machine
 
-    if not torch.cuda.is_available() or not shutil.which("compute-sanitizer"):
+    if not torch.cuda.is_available() or not shutil.which(_sanitizer.PROGRAM):
         raise typer.BadParameter("Confirming needs a GPU, and compute-sanitizer on the PATH.")
     card = machine(()) | {"gigabytes": torch.cuda.mem_get_info()[0] / 1e9}
     print(f"{card['gigabytes']:.0f} GB of the {card['device']} are free.", flush=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernellib.audit.cases import find_case
+from kernellib.audit.api import find_case
 
 MARK = "kernellib-side: "
 # The sanitizer pads each allocation by this much.
@@ -27,6 +27,8 @@ class Trial:
     # The argument whose address goes wrong, and how far outside its storage that lands.
     tensor: str | None
     reach_bytes: int
+    # The autotune configuration that fails.
+    config: str | None = None
 
     @property
     def spacer_bytes(self) -> int:
@@ -34,7 +36,7 @@ class Trial:
 
 
 class Watch:
-    """Leaves, of a case's Triton launches, the kernel on trial and those that may compute indices for it."""
+    """Skips a case's Triton launches, except for the kernel under test and those that may compute indices for it."""
 
     def __init__(self, trial: Trial) -> None:
         from triton.runtime.autotuner import Autotuner
@@ -45,8 +47,8 @@ class Watch:
         self.launches = int(not trial.kernel.isidentifier())
         self.refused = False
         JITFunction.run = lambda kernel, *args, **kwargs: self._run(kernel, args, kwargs)
-        # If all configurations tie, the first wins, and that is the one that was audited.
-        Autotuner._bench = lambda *args, **kwargs: [1.0] * 3
+        # The configuration that fails wins. In other kernels all tie, and the first wins.
+        Autotuner._bench = lambda *args, config, **kwargs: [1.0 if str(config) == trial.config else 2.0] * 3
         Autotuner.check_disk_cache = lambda tuner, key, configs, benchmark: benchmark()
 
     def run_side(self, side: str) -> dict[str, Any]:
@@ -68,8 +70,8 @@ class Watch:
         blamed = (dict(zip(kernel.arg_names, args, strict=False)) | kwargs).get(self._trial.tensor or "")
         moved = None
         if self._trial.spacer_bytes and isinstance(blamed, torch.Tensor):
-            moved = _moved_into_the_open(_bytes_of(blamed), self._trial.spacer_bytes)
-            args, kwargs = tree_map_only(torch.Tensor, lambda it: _follow(it, blamed, moved), (args, kwargs))
+            moved = _isolated_copy(_bytes_of(blamed), self._trial.spacer_bytes)
+            args, kwargs = tree_map_only(torch.Tensor, lambda it: _redirected(it, blamed, moved), (args, kwargs))
         torch.cuda.synchronize()
         self.launches, self.refused = self.launches + 1, True
         compiled = self._launch(kernel, *args, **kwargs)
@@ -84,13 +86,13 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _moved_into_the_open(data: torch.Tensor, spacer_bytes: int) -> torch.Tensor:
-    """A copy between two allocations that are freed again: the sanitizer passes any address in a live allocation."""
+def _isolated_copy(data: torch.Tensor, spacer_bytes: int) -> torch.Tensor:
+    """A copy with freed memory on both sides, since the sanitizer accepts any address inside any allocation."""
     neighbours = [data.new_empty(spacer_bytes), data.clone(), data.new_empty(spacer_bytes)]
     return neighbours[1]
 
 
-def _follow(tensor: torch.Tensor, blamed: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
+def _redirected(tensor: torch.Tensor, blamed: torch.Tensor, moved: torch.Tensor) -> torch.Tensor:
     if tensor.untyped_storage().data_ptr() != blamed.untyped_storage().data_ptr():
         return tensor
     return moved.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,43 +1,61 @@
 """Reads a survey's TOML file. Every mistake that the text can show is raised before any case runs."""
 
-import difflib
 import fnmatch
 import importlib.metadata
 import math
-import re
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from kernellib.audit.auditing import DEFAULT_ARCH, Options, ranged_size
-from kernellib.audit.cases import Case, find_case
-from kernellib.audit.errors import UsageError
-from kernellib.audit.sizes import parse_sizes, spell
+from pydantic import BaseModel, Field, ValidationError
+
+from kernellib.audit.api import (
+    DEFAULT_ARCH,
+    FOR_A_SURVEY,
+    Case,
+    Options,
+    UsageError,
+    checks_to_skip,
+    find_case,
+    parse_value,
+    ranged_size,
+    spell,
+    suggestion,
+    two_readings_of_a_dot,
+)
+from kernellib.survey.document import PaddedFloat, read_document
 
 FIELD = Path(__file__).with_name("field") / "field.toml"
 OWN = FIELD.with_name("own.toml")
-# One search for each kernel, on cores that other cases share.
-_DEFAULT_TIMEOUT = 600
 
-_TEXT, _NUMBER = ((str,), "text in quotes"), ((int, float), "a number")
-# These may stand at the top of the file too, for every case.
-_SETTINGS = {
-    "arch": _TEXT,
-    "all_configs": ((bool,), "true or false"),
-    "timeout": _NUMBER,
-    "memory_gb": _NUMBER,
-    "package": _TEXT,
-}
-_CASE_KEYS = _SETTINGS | {
-    "call": _TEXT,
-    "sizes": ((dict,), 'a table, such as { tokens = "1..1M", width = 4096 }'),
-    "accept": ((int, str), 'a size, such as 131072 or "128k"'),
-    "note": _TEXT,
-}
-_FILE_KEYS = _SETTINGS | {"cases": ((dict,), "tables such as [cases.swiglu]")}
-_LOOKS_LIKE_A_SIZE = re.compile(r"\s*[-+(]?\d|\s*\.\.\s*\d")
+_TEXT, _NUMBER = "text in quotes", "a number, without quotes"
+
+
+class _Settings(BaseModel, strict=True, extra="forbid"):
+    """These may stand at the top of the file too, for every case. A description completes "It must be ..."."""
+
+    arch: str = Field(DEFAULT_ARCH, description=_TEXT)
+    all_configs: bool = Field(Options.all_configs, description="true or false")
+    # Longer than an audit's, since each kernel has a search of its own, on cores that other cases share.
+    timeout: int | float = Field(600, description=_NUMBER)
+    skip: str | list = Field([], description='a list of checks, such as ["misaligned"]')
+    memory_gb: int | float | None = Field(None, gt=0, lt=math.inf, description="a positive number, without quotes")
+    package: str | None = Field(None, description=_TEXT)
+
+
+class _Case(_Settings):
+    call: str | None = Field(None, description=_TEXT)
+    sizes: dict[str, Any] = Field({}, description='a table, such as { tokens = "1..1M", width = 4096 }')
+    accept: int | str | None = Field(None, description='a size, such as 131072 or "128k"')
+    note: str = Field("", description=_TEXT)
+
+
+class _File(_Settings):
+    cases: dict[str, Any] = Field({}, description="tables such as [cases.swiglu]")
+
+
+_Table = TypeVar("_Table", bound=_Settings)
 
 
 @dataclass(frozen=True)
@@ -63,16 +81,12 @@ def locate(file: str) -> Path:
 
 def read_plan(path: Path, only: Sequence[str] = ()) -> list[Entry]:
     """The cases whose names match one of the shell patterns in `only`, or all of them."""
+    document = read_document(path)
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"), parse_float=_number)
-        _check_keys(document, _FILE_KEYS)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, UsageError) as error:
+        tables = _validated(_File, document).cases
+    except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    tables = document.pop("cases", {})
+    document.pop("cases", None)
     if not tables:
         raise UsageError(f'{path} lists no case. Add [cases.NAME], with call = "file.py:function".')
     entries = []
@@ -83,7 +97,7 @@ def read_plan(path: Path, only: Sequence[str] = ()) -> list[Entry]:
             raise UsageError(f"{path}, case {name}: {error}") from None
     for pattern in only:
         if not fnmatch.filter(tables, pattern):
-            raise UsageError(f"No case in {path} matches {pattern!r}.{_suggestion(pattern, list(tables))}")
+            raise UsageError(f"No case in {path} matches {pattern!r}.{suggestion(pattern, tables)}")
     return [entry for entry in entries if not only or any(fnmatch.fnmatch(entry.name, it) for it in only)]
 
 
@@ -92,29 +106,27 @@ def package_versions(entries: Sequence[Entry]) -> dict[str, str]:
     found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in names}
     if missing := [name for name, distribution in found.items() if distribution is None]:
         raise UsageError(
-            f"The cases need {', '.join(missing)}. Install what is missing, or choose other cases with --only. "
+            f"The cases need {', '.join(missing)}. Install what is missing, or leave those cases out. "
             "For the field survey, install kernellib with its extra, as in '.[survey]'."
         )
     return {name: distribution.version for name, distribution in found.items() if distribution}
 
 
-def _number(text: str) -> int | float:
-    """TOML calls 1e6 a float, and people mean a size by it."""
-    value = float(text)
-    return int(value) if "e" in text.lower() and value.is_integer() else value
+def _refuse_padded_float(name: str, value: Any) -> None:
+    if isinstance(value, PaddedFloat):
+        raise UsageError(f"{name} = {two_readings_of_a_dot(str(value))}")
 
 
-def _suggestion(word: str, choices: list[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word.lower(), choices, n=1))
-
-
-def _check_keys(table: dict[str, Any], known: dict[str, Any]) -> None:
-    for key, value in table.items():
-        if key not in known:
-            raise UsageError(f"{key!r} is no key here. There are: {', '.join(known)}.{_suggestion(key, list(known))}")
-        types, wanted = known[key]
-        if type(value) not in types:
-            raise UsageError(f"{key} is {value!r}. It must be {wanted}.")
+def _validated(model: type[_Table], table: dict[str, Any]) -> _Table:
+    for name, value in table.items():
+        _refuse_padded_float(name, value)
+    try:
+        return model.model_validate(table)
+    except ValidationError as error:
+        key, known = str(error.errors()[0]["loc"][0]), model.model_fields
+        if key in known:
+            raise UsageError(f"{key} is {table[key]!r}. It must be {known[key].description}.") from None
+        raise UsageError(f"{key!r} is no key here. There are: {', '.join(known)}.{suggestion(key, known)}") from None
 
 
 def _entry(name: str, table: Any, defaults: dict[str, Any], folder: Path) -> Entry:
@@ -122,27 +134,23 @@ def _entry(name: str, table: Any, defaults: dict[str, Any], folder: Path) -> Ent
         raise UsageError(f"It is {table!r}, and must be a table: [cases.{name}].")
     if inner := [key for key, value in table.items() if isinstance(value, dict) and "call" in value]:
         raise UsageError(f'A name with a dot needs quotes: [cases."{name}.{inner[0]}"].')
-    _check_keys(table, _CASE_KEYS)
-    table = defaults | table
-    if "call" not in table:
+    given = _validated(_Case, defaults | table)
+    if given.call is None:
         raise UsageError('It needs a call, such as call = "cases.py:swiglu".')
-    sizes = {key: _size(key, value) for key, value in table.get("sizes", {}).items()}
-    case, sizes = find_case(str(folder / table["call"]), sizes)
-    memory_gb = table.get("memory_gb")
-    if memory_gb is not None and not 0 < memory_gb < math.inf:
-        raise UsageError(f"memory_gb is {memory_gb}. It must be a positive number.")
-    options = Options(
-        table.get("arch", DEFAULT_ARCH), table.get("all_configs", False), table.get("timeout", _DEFAULT_TIMEOUT)
-    )
-    accept, labels = _accepted(table.get("accept"), sizes), (table.get("package"), table.get("note", ""))
-    return Entry(name, table["call"], folder.absolute(), case, sizes, options, memory_gb, accept, *labels)
+    case, sizes = find_case(str(folder / given.call), {key: _size(key, value) for key, value in given.sizes.items()})
+    options = Options(given.arch, given.all_configs, given.timeout, FOR_A_SURVEY, checks_to_skip(given.skip))
+    accept, labels = _accepted(given.accept, sizes), (given.package, given.note)
+    return Entry(name, given.call, folder.absolute(), case, sizes, options, given.memory_gb, accept, *labels)
 
 
 def _size(name: str, value: Any) -> Any:
+    _refuse_padded_float(name, value)
+    match value:
+        case {"text": str(text)} if len(value) == 1:
+            return text
     if type(value) not in (int, float, bool, str):
         raise UsageError(f'{name} is {value!r}. It must be a number, true, false, text, or a range such as "1..1M".')
-    is_size = isinstance(value, str) and _LOOKS_LIKE_A_SIZE.match(value)
-    return parse_sizes([f"{name}={value}"])[name] if is_size else value
+    return parse_value(name, value) if isinstance(value, str) else value
 
 
 def _accepted(value: int | str | None, sizes: dict[str, Any]) -> int | None:
@@ -151,7 +159,7 @@ def _accepted(value: int | str | None, sizes: dict[str, Any]) -> int | None:
         return None
     if name is None:
         raise UsageError('accept needs a size to search, such as sizes = { tokens = "1..1M" }.')
-    accept, searched = parse_sizes([f"accept={value}"])["accept"], sizes[name]
-    if isinstance(accept, range) or not searched.start <= accept < searched.stop:
+    accept, searched = _size("accept", value), sizes[name]
+    if not isinstance(accept, int) or not searched.start <= accept < searched.stop:
         raise UsageError(f"accept is {spell(accept)}. It must be one size within {name}={spell(searched)}.")
     return searched[(accept - searched.start) // searched.step]

@@ -18,12 +18,7 @@ from typing import Any
 from unittest import mock
 
 from kernellib._files import write_whole
-from kernellib.audit.auditing import SHARE_OTHERWISE, Session
-from kernellib.audit.cases import Case, FunctionInFile
-from kernellib.audit.devices import DEVICES
-from kernellib.audit.errors import UsageError
-from kernellib.audit.runs import Run
-from kernellib.audit.worker import start_worker
+from kernellib.audit.api import Case, FunctionInFile, Options, Run, UsageError, open_session
 from kernellib.survey.plan import FIELD, Entry, package_versions, read_plan
 
 PLACES = FIELD.with_name("planted.toml")
@@ -69,6 +64,8 @@ def reload_and_run(module: str, case: Case, sizes: dict[str, Any]) -> None:
 
 
 def plant(entries: dict[str, Entry], places: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    if not places:
+        return
     runner = FunctionInFile(Path(__file__), "reload_and_run")
     with tempfile.TemporaryDirectory(prefix="kernellib-planted-") as scratch:
         for package in {place["module"].partition(".")[0] for place in places}:
@@ -78,7 +75,7 @@ def plant(entries: dict[str, Entry], places: list[dict[str, Any]]) -> Iterator[d
             shutil.copytree(Path(spec.origin).parent, Path(scratch, package), ignore=shutil.ignore_patterns("*.pyc"))
         with (
             mock.patch.object(sys, "path", [scratch, *sys.path]),
-            start_worker(runner, DEVICES["sm_90"], False) as worker,
+            open_session(runner, Options(all_configs=False, timeout=_SECONDS_EACH * len(places))) as session,
         ):
             for place in places:
                 entry, file = entries[place["case"]], Path(*place["module"].split(".")).with_suffix(".py")
@@ -90,10 +87,14 @@ def plant(entries: dict[str, Entry], places: list[dict[str, Any]]) -> Iterator[d
                 # The untouched file comes last, which also puts it back for the next case.
                 for source in [*(without(what, original, line) for what, line in edits), original]:
                     Path(scratch, file).write_text(source, encoding="utf-8")
-                    runs.append(Session(worker, _SECONDS_EACH, None).run(arguments, False, SHARE_OTHERWISE))
+                    runs.append(session.run(arguments, quick=False))
                 for (what, line), run in zip(edits, runs, strict=False):
                     planted = {"case": entry.name, "sizes": sizes, "file": str(file), "line": line, "removed": what}
                     yield planted | {"untouched": runs[-1].outcome} | _outcome(run)
+
+
+def describe(row: dict[str, Any]) -> str:
+    return f"{row['case']}: {row['file']}:{row['line']} without its {row['removed']}"
 
 
 def _outcome(run: Run) -> dict[str, Any]:
@@ -106,7 +107,7 @@ def _main(result: str) -> None:
     places = tomllib.loads(PLACES.read_text(encoding="utf-8"))["places"]
     versions, rows = package_versions([entries[place["case"]] for place in places]), []
     for row in plant(entries, places):
-        print(f"{row['file']}:{row['line']} without its {row['removed']}: {row['verdict']}", flush=True)
+        print(f"{describe(row)}: {row['verdict']}", flush=True)
         rows.append(row)
     write_whole(Path(result), json.dumps({"versions": versions, "rows": rows}, indent=1) + "\n")
     sys.exit(any((row["untouched"], row["verdict"]) != ("clean", "fault") for row in rows))

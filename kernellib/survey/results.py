@@ -6,39 +6,52 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from kernellib.audit.auditing import advice_on_raising
-from kernellib.audit.each_kernel import Runs, fails_in, kernels_of
-from kernellib.audit.findings import Finding, Gap
-from kernellib.audit.records import SourceLine
-from kernellib.audit.runs import Run
-from kernellib.audit.sizes import spell_all
+from kernellib.audit.api import (
+    Finding,
+    Gap,
+    Run,
+    Runs,
+    SourceLine,
+    remark_on_text,
+    spell_all,
+    verdict_of,
+)
 from kernellib.survey.plan import Entry
 
 CaseResult = dict[str, Any]
 # The worst comes first.
 VERDICTS = ("fault", "error", "undecided", "clean")
+# The verdict of a case that had not ended when its survey was interrupted.
+NOT_RUN = "not run"
 
 
-def not_run(entry: Entry, error: str) -> CaseResult:
+def not_run(entry: Entry) -> CaseResult:
+    return _heading(entry) | {"verdict": NOT_RUN}
+
+
+def refused(entry: Entry, error: str) -> CaseResult:
     return _heading(entry) | {"verdict": "error", "error": error}
 
 
 def summarise(entry: Entry, found: Runs) -> CaseResult:
-    runs, name = found.runs, found.searched
-    kernels = [_kernel(kernel, runs, name) for kernel in kernels_of(runs)]
+    runs, name = found.runs, found.search.name if found.search else None
+    kernels = [_kernel(kernel, runs, name) for kernel in found.kernels]
     raised = next((run for run in runs if run.ending.error is not None), None)
-    advice = advice_on_raising(sum(run.ending.error is not None for run in runs), len(runs))
-    verdicts = [kernel["verdict"] for kernel in kernels] + ["error"] * (raised is not None)
-    verdict = min(verdicts, key=VERDICTS.index, default="undecided")
+    n_raised = sum(run.ending.error is not None for run in runs)
+    advice = remark_on_text(entry.sizes) + entry.options.advice.on_raising(n_raised, len(runs))
+    faulty, unproved = ([it for it in kernels if it["verdict"] == verdict] for verdict in ("fault", "undecided"))
+    verdict = "error" if raised and not faulty else verdict_of(faulty, unproved, complete=bool(kernels))
+    assumptions = dict.fromkeys(it for run in runs for it in run.assumptions)
     first_fault = next((run for run in runs if run.outcome == "fault"), None)
     return _heading(entry) | {
         "verdict": verdict,
         "accepted": verdict != "clean" and _is_accepted(entry.accept, runs, name),
         "first_failing": _searched_size(first_fault, name),
-        "search": name and _search(entry.sizes[name], runs, name) | {"hurried": found.hurried},
+        "search": _search(found),
         "error": raised and f"It raised{_at(raised, name)}:\n{raised.ending.error}{advice}",
         "gaps": [_gap(gap, run, name) for gap, run in _first_gaps(runs)],
         "notes": list(dict.fromkeys(note for run in runs for note in run.ending.notes)),
+        "assumptions": [asdict(it) | {"file": _short(it.file)} for it in assumptions],
         "kernels": kernels,
     }
 
@@ -51,12 +64,14 @@ def _heading(entry: Entry) -> CaseResult:
         "note": entry.note,
         "sizes": {name: size for name, size in entry.sizes.items() if not isinstance(size, range)},
         "arch": entry.options.arch,
+        "skipped": list(entry.options.skip),
         "memory_gb": entry.memory_gb,
         "accept": entry.accept,
         "verdict": None,
         "accepted": False,
+        "resumed": False,
         **dict.fromkeys(("first_failing", "search", "error")),
-        **{key: [] for key in ("gaps", "notes", "kernels")},
+        **{key: [] for key in ("gaps", "notes", "assumptions", "kernels")},
     }
 
 
@@ -68,28 +83,33 @@ def _is_accepted(accept: int | None, runs: Sequence[Run], name: str | None) -> b
     return outcomes - {"no launch"} == {"clean"}
 
 
-def _search(sizes: range, runs: Sequence[Run], name: str) -> dict[str, Any]:
+def _search(found: Runs) -> dict[str, Any] | None:
+    if (search := found.search) is None:
+        return None
     return {
-        "name": name,
-        "first": sizes[0],
-        "last": runs[-1].sizes[name],
-        "step": sizes.step,
-        "gigabytes": _gigabytes(runs[-1]),
-        "complete": not any(run.ending.final for run in runs),
-        "tried": [run.sizes[name] for run in runs],
+        "name": search.name,
+        "first": search.sizes[0],
+        "last": max(search.tried),
+        "step": search.sizes.step,
+        "gigabytes": _gigabytes(found.runs[-1]),
+        "complete": search.complete,
+        "proved": search.proved,
+        "tried": list(search.tried),
+        "hurried": found.time_limited,
     }
 
 
 def _kernel(kernel: str, runs: Sequence[Run], name: str | None) -> dict[str, Any]:
     """A run that was not followed to its end may have launched any kernel again, so it leaves none clean."""
-    launched = [run for run in runs if any(it.result.kernel == kernel for it in run.launches)]
-    failing = next((run for run in launched if fails_in(run, kernel)), None)
+    launched = [run for run in runs if kernel in run.kernels]
+    faulty_runs = [run for run in launched if kernel in run.faulty_kernels]
+    failing = next(iter(faulty_runs), None)
     gaps = [(gap, run) for run in launched for gap in run.gaps if gap.kernel == kernel]
     followed = not any(run.ending.gaps or run.ending.error is not None for run in runs)
     shown = failing or launched[-1]
     result = {
         "kernel": kernel,
-        "verdict": "fault" if failing else "clean" if followed and not gaps else "undecided",
+        "verdict": verdict_of(faulty_runs, gaps, complete=followed),
         "first_failing": _searched_size(failing, name),
         "largest": _searched_size(launched[-1], name),
         "gigabytes": _gigabytes(shown),
@@ -117,6 +137,7 @@ def _fault(finding: Finding, run: Run) -> dict[str, Any]:
         "arithmetic": finding.arithmetic,
         "operation": finding.operation,
         "tensor": finding.tensor,
+        "config": run.config_of(finding),
         "landing": finding.landing and asdict(finding.landing),
     }
 
@@ -142,12 +163,12 @@ def _at(run: Run, name: str | None) -> str:
 
 
 def _gigabytes(run: Run) -> float:
-    """A run that was cut short has no peak, and a tensor made at import is in none."""
+    """The launches count too: a run that was cut short has no peak, and the peak leaves out tensors made at import."""
     return float(f"{max([run.ending.peak_bytes, *(it.tensor_bytes for it in run.launches)]) / 1e9:.4g}")
 
 
 def _short(file: str) -> str:
-    """As Python would import it, or from the working directory, so that a stored result names no machine's folders."""
+    """The path from `sys.path` or the working directory, so that a stored result names no machine's folders."""
     path, roots = Path(file), [Path(folder).absolute() for folder in (*sys.path, ".")]
     inside = [str(path.relative_to(root)) for root in roots if path.is_relative_to(root) and root != root.parent]
     return min(inside, key=len, default=file)

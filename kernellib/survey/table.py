@@ -10,10 +10,10 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from kernellib.audit.sizes import spell_all
-from kernellib.survey.results import VERDICTS, CaseResult
+from kernellib.audit.api import FOR_A_SURVEY, spell_all
+from kernellib.survey.results import NOT_RUN, VERDICTS, CaseResult
 
-# A log has no edge at which to fold a row.
+# A log has no width of its own, and its rows should not be folded.
 WIDTH_IN_A_FILE = 240
 _COLOURS = {"clean": "green", "accepted": "cyan", "fault": "bold red", "undecided": "yellow", "error": "magenta"}
 
@@ -28,12 +28,12 @@ def distinct_kernels(cases: Sequence[CaseResult]) -> list[tuple[CaseResult, dict
     for case in cases:
         for kernel in case["kernels"]:
             key = case["package"], kernel["kernel"]
-            if key not in worst or _badness(kernel) < _badness(worst[key][1]):
+            if key not in worst or _worst_first(kernel) < _worst_first(worst[key][1]):
                 worst[key] = case, kernel
     return list(worst.values())
 
 
-def _badness(kernel: dict[str, Any]) -> tuple[int, float]:
+def _worst_first(kernel: dict[str, Any]) -> tuple[int, float]:
     return VERDICTS.index(kernel["verdict"]), kernel["gigabytes"] * (1 if kernel["verdict"] == "fault" else -1)
 
 
@@ -48,7 +48,7 @@ def package_rows(cases: Sequence[CaseResult], versions: dict[str, str]) -> list[
 
 
 def render(result: dict[str, Any], every_kernel: bool = False) -> Iterator[RenderableType]:
-    cases = result["cases"]
+    cases = [case for case in result["cases"] if case["verdict"] != NOT_RUN]
     table = Table("case", "verdict", "first failing", "GB", "line", "kernel", box=box.SIMPLE_HEAD, pad_edge=False)
     table.columns[3].justify = "right"
     for column in table.columns:
@@ -56,14 +56,19 @@ def render(result: dict[str, Any], every_kernel: bool = False) -> Iterator[Rende
     for case in cases:
         for number, (verdict, *cells) in enumerate(_rows(case, every_kernel)):
             table.add_row(Text("" if number else case["name"]), Text(verdict, _COLOURS[verdict]), *map(Text, cells))
-    yield table
+    if cases:
+        yield table
     for case in cases:
-        yield from (Text.assemble((f"{case['name']}: ", "bold"), remark) for remark in _remarks(case))
+        yield from (Text.assemble((f"{case['name']}: ", "bold"), remark) for remark in dict.fromkeys(_remarks(case)))
     for note in dict.fromkeys(note for case in cases for note in case["notes"]):
         names = [case["name"] for case in cases if note in case["notes"]]
         yield Text.assemble((f"{first_and_count(names)}: ", "bold"), note)
-    kernels = [kernel["verdict"] for _, kernel in distinct_kernels(cases)]
-    yield Text(f"{counts('case', map(status, cases))} {counts('kernel', iter(kernels))} {result['seconds']:.0f} s.")
+    if resumed := [case["name"] for case in cases if case.get("resumed")]:
+        yield Text.assemble((f"{first_and_count(resumed)}: ", "bold"), "resumed from a survey that did not end.")
+    if left := [case["name"] for case in result["cases"] if case["verdict"] == NOT_RUN]:
+        yield Text.assemble((f"{first_and_count(left)}: ", "bold"), "not run. Run the survey again to resume it.")
+    kernels = (kernel["verdict"] for _, kernel in distinct_kernels(cases))
+    yield Text(f"{counts('case', map(status, result['cases']))} {counts('kernel', kernels)} {result['seconds']:.0f} s.")
 
 
 def first_and_count(names: Sequence[str]) -> str:
@@ -72,12 +77,12 @@ def first_and_count(names: Sequence[str]) -> str:
 
 def counts(noun: str, verdicts: Iterator[str]) -> str:
     tally = Counter(verdicts)
-    parts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in _COLOURS if tally[verdict])
+    parts = ", ".join(f"{tally[verdict]} {verdict}" for verdict in (*_COLOURS, NOT_RUN) if tally[verdict])
     return f"{tally.total()} {noun}{'' if tally.total() == 1 else 's'}{': ' if parts else ''}{parts}."
 
 
 def _rows(case: CaseResult, every_kernel: bool) -> list[tuple[str, ...]]:
-    kernels = sorted(case["kernels"], key=_badness)
+    kernels = sorted(case["kernels"], key=_worst_first)
     shown = [it for it in kernels if every_kernel or it["faults"] or it["gaps"]]
     rows = [_kernel_row(case, kernel) for kernel in shown]
     if shown and shown[0]["verdict"] == case["verdict"]:
@@ -105,6 +110,10 @@ def place(where: dict[str, Any]) -> str:
 def _remarks(case: CaseResult) -> Iterator[str]:
     if case["accepted"]:
         yield f"accepted, as it is clean up to {case['search']['name']}={case['accept']:,}."
+    for assumption in case.get("assumptions", ()):
+        yield f"assumed at {place(assumption)}: {assumption['statement']}"
+    if skipped := case.get("skipped"):
+        yield f"these checks were skipped: {', '.join(skipped)}."
     if case["error"]:
         yield case["error"]
     for gap in case["gaps"]:
@@ -115,4 +124,4 @@ def _remarks(case: CaseResult) -> Iterator[str]:
     if case["accept"] is not None and any(size <= case["accept"] for size in (case["first_failing"] or {}).values()):
         yield f"it fails at {spell_all(case['first_failing'])}, and must be clean up to {case['accept']:,}."
     if case["search"] and case["search"]["hurried"]:
-        yield "Each size takes long, so fewer were tried than usual. A larger timeout tries more."
+        yield FOR_A_SURVEY.on_hurrying()

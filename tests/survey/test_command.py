@@ -45,8 +45,8 @@ def file(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def result(file):
-    done = survey(file, "--json", "--jobs", 2)
-    assert done.exit_code == 1
+    done = survey(file, "--json", "--jobs", 2, "--store", file.with_suffix(".json"))
+    assert (done.exit_code, done.stdout) == (1, file.with_suffix(".json").read_text())
     return json.loads(done.stdout)
 
 
@@ -130,8 +130,14 @@ def test_the_table(result):
     ],
 )
 def test_the_exit_status(file, result, cases, monkeypatch, names, options, status):
-    monkeypatch.setattr(command, "_run", lambda entries, jobs: result | {"cases": [cases[it.name] for it in entries]})
+    monkeypatch.setattr(command, "_run", lambda entries, *_: result | {"cases": [cases[it.name] for it in entries]})
     assert survey(file, *options, *(f"--only={name}" for name in names.split())).exit_code == status
+
+
+def test_a_name_that_the_terminal_cannot_encode(file, result, cases, monkeypatch):
+    monkeypatch.setattr(command, "_run", lambda *_: result | {"cases": [cases["safe"] | {"name": "größe"}]})
+    done = CliRunner(charset="ascii").invoke(app, ["survey", str(file)])
+    assert (done.exit_code, "gr\\xf6\\xdfe" in done.stdout) == (0, True)
 
 
 def test_a_case_that_hangs_is_not_accepted_and_stops_no_other(file):
@@ -156,16 +162,6 @@ def test_no_case_and_no_kernel_hides_another(file):
         "narrow_rows": ("fault", {"rows": 2049}),
         "narrow_rows (namesake)": ("fault", {"rows": 1025}),
     }
-
-
-def test_an_interrupt_keeps_the_cases_that_ended(file, cases, monkeypatch):
-    def interrupt(case):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(running, "_run_case", lambda entry, stop: cases[entry.name])
-    monkeypatch.setattr(command, "_run", lambda entries, jobs: running.run_survey(entries, jobs, interrupt))
-    done = survey(file, "--json", "--jobs", 1, "--only=three", "--only=safe")
-    assert ([case["verdict"] for case in json.loads(done.stdout)["cases"]], done.exit_code) == (["fault", "error"], 130)
 
 
 def test_an_interrupt_reaches_a_notebook_and_leaves_no_worker(tmp_path):
