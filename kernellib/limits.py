@@ -19,6 +19,11 @@ class Limit:
     element: tuple[int, ...]
     # The size of the smallest tensor that has index `first_failing`, in units of 10**9 bytes.
     gigabytes: float
+    # The last element of index i has the offset `i * stride + reach`, which has to fit `index_type`.
+    stride: int
+    reach: int
+    itemsize: int
+    index_type: str
 
 
 def index_limit(
@@ -72,6 +77,10 @@ def index_limit(
         first_failing_start=_steps_to_pass(largest, strides[axis]),
         element=tuple(element[n] for n in range(len(shape))),
         gigabytes=elements * itemsize / 1e9,
+        stride=strides[axis],
+        reach=reach,
+        itemsize=itemsize,
+        index_type=str(index_type).removeprefix("torch."),
     )
 
 

@@ -7,12 +7,14 @@ import json
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from kernellib import _sanitizer
 from kernellib._files import write_whole
-from kernellib.bench.auditor_bugs import BUGS, CHILD, Bug, install, timed
+from kernellib.bench.auditor.bugs import BUGS, CHILD, Bug, install, search_path, timed
 
 TILELENS = "tilelens==3.1.1"
 # TileLens fails on some loads under Triton 3.9, and the interpreter of Triton 3.6 on loops under numpy 2.4.
@@ -35,12 +37,10 @@ def tilelens(bug: Bug, folder: Path) -> dict[str, Any] | None:
 
 
 def compute_sanitizer(bug: Bug, folder: Path) -> dict[str, Any]:
-    tool = ["timeout", str(_GPU_SECONDS), "compute-sanitizer", sys.executable]
-    paths = install(folder, bug.faulty, *bug.needs)
-    # torch's caching allocator would hide the edges of the tensors.
-    done, seconds = timed(
-        [*tool, CHILD, "cuda", bug.function, *bug.given, bug.at()], paths, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
-    )
+    paths, start = install(folder, bug.faulty, *bug.needs), time.monotonic()
+    child = [str(CHILD), "cuda", bug.function, *bug.given, bug.at()]
+    done = _sanitizer.run(child, (), _GPU_SECONDS, PYTHONPATH=search_path(paths))
+    seconds = round(time.monotonic() - start, 1)
     signs = {"Invalid __": "invalid access", "cuLaunchKernel": "launch error", "LaunchFailure": "kernel stopped"}
     return {"case": bug.name, **_outcome(done, signs), "seconds": seconds}
 

@@ -21,7 +21,8 @@ from kernellib.ops.moe._arguments import Options, Tensors
 
 TOKENS = (1, 128, 4096, 65_536)
 GROUPS, KEPT_GROUPS, SCALE = 8, 4, 2.5
-# One token would need a million sets to leave the L2 cache. In a server, the router's GEMM has just put it there.
+# For one token, a million sets of inputs would be needed to overflow the L2 cache. That is not worth it, since in a
+# server the router's GEMM has just put the logits there.
 MAX_SETS = 256
 TOLERANCE = 1e-2  # FlashInfer's weights are bf16.
 # Each library has its own exponential, so two experts that nearly tie may swap.

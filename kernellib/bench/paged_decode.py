@@ -1,120 +1,156 @@
-"""Paged decode as a share of the card's read bandwidth, beside FlashInfer's two kernels and torch's attention."""
+"""Paged decode as a share of the card's read bandwidth, beside FlashInfer and FlashAttention 3."""
 
 import importlib
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from rich.console import Console
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 import kernellib
 from kernellib._machine import machine
-from kernellib.bench import results, timing
-from kernellib.ops.paged_decode import BatchDecodeWithPagedKVCacheWrapper
+from kernellib.bench import attention_peers, results, timing
+from kernellib.bench.attention_peers import BATCHES, TOLERANCE, USUAL, Heads, Requests
+from kernellib.ops.paged_decode import BatchDecodeWithPagedKVCacheWrapper, flash_attn_varlen_func
 
-HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE = 32, 8, 128, 16
-BATCHES = {
-    "64 x 4k": [4096] * 64,
-    "8 x 32k": [32_768] * 8,
-    "1 x 32k": [32_768],
-    "1,024 x 256": [256] * 1024,
-    "128k + 127 x 1,000": [131_072] + [1000] * 127,
-}
-# 1.07 GB. A smaller batch rotates through it.
-PAGES = 16_384
-WORKSPACE_BYTES = 128 * 2**20
-TOLERANCE = 1e-2  # Outputs are rounded to bf16.
-READ_BYTES = 2**31
+# It takes a batch and its cache, and gives a launch for each set of pages.
+Kernel = Callable[[Requests, Tensor], list[Callable[[], Tensor]]]
 
 
-def run() -> dict[str, Any]:
+class Case(NamedTuple):
+    heads: Heads
+    batch: str
+    query_tokens: int = 1
+    is_fp8: bool = False
+
+    def __str__(self) -> str:
+        queries = f", {self.query_tokens} query tokens" if self.query_tokens > 1 else ""
+        return f"{self.heads}, {self.batch}{queries}{', FP8' * self.is_fp8}"
+
+
+OTHER_MODELS = (
+    *(Heads(28, 4), Heads(32, 4), Heads(32, 32), Heads(16, 2, 256), Heads(64, 8, 64)),
+    *(Heads(32, 8, page_size=page_size) for page_size in (1, 64)),
+)
+# Each new shape costs every library a compilation, which for all the cases takes minutes. A notebook times these.
+FEW_CASES = tuple(Case(USUAL, batch) for batch in BATCHES)
+CASES = (
+    *FEW_CASES,
+    *(Case(Heads(16, 2), batch) for batch in ("1 x 32k", "64 x 4k", "64 of 0.1k to 8k")),
+    *(Case(Heads(8, 1), batch) for batch in ("1 x 32k", "16 x 1k", "64 x 4k")),
+    *(Case(heads, "64 x 4k") for heads in OTHER_MODELS),
+    Case(Heads(32, 2, page_size=64), "8 x 32k"),
+    *(Case(USUAL, "64 x 4k", query_tokens) for query_tokens in (4, 8)),
+    *(Case(heads, "64 x 4k", is_fp8=True) for heads in (USUAL, Heads(16, 2))),
+)
+PLANNED_LENGTHS = (4096,) * 128
+
+
+def run(cases: Sequence[Case] = CASES) -> dict[str, Any]:
     torch.manual_seed(0)
-    peers = results.installed(["flashinfer"])
+    peers = results.installed(["flashinfer", "vllm"])
     wrappers: dict[str, Callable[[Tensor], Any]] = {"kernellib": BatchDecodeWithPagedKVCacheWrapper}
-    if peers:
-        theirs = importlib.import_module("flashinfer").BatchDecodeWithPagedKVCacheWrapper
-        wrappers |= {"flashinfer": theirs, "flashinfer, tensor cores": partial(theirs, use_tensor_cores=True)}
-    bytes_per_us = read_bytes_per_us()
-    cache = torch.randn(PAGES, 2, PAGE_SIZE, KV_HEADS, HEAD_SIZE, dtype=torch.bfloat16, device="cuda")
-    rows = []
-    for case, lengths in BATCHES.items():
-        query = torch.randn(len(lengths), HEADS, HEAD_SIZE, dtype=cache.dtype, device="cuda")
-        times = time_wrappers(wrappers, query, cache, lengths)
-        if len(set(lengths)) == 1:
-            times["SDPA, contiguous"] = _time_sdpa(query, cache, lengths[0])
-        ours, floor_us = times.pop("kernellib"), sum(lengths) * cache[0].nbytes / PAGE_SIZE / bytes_per_us
-        rows.append(
-            {
-                "case": case,
-                "kernellib_us": round(ours, 1),
-                "peers_us": {name: round(time, 1) for name, time in times.items()},
-                "floor_us": round(floor_us, 1),
-                "share_of_read_bandwidth": round(floor_us / ours, 3),
-            }
-        )
-    return {**machine(peers), "read_tb_per_s": round(bytes_per_us / 1e6, 3), "rows": rows}
+    if "flashinfer" in peers:
+        wrappers["flashinfer"] = attention_peers.flashinfer_wrapper
+    bytes_per_us = timing.read_bytes_per_us()
+    rows = [_measure(case, wrappers, "vllm" in peers, bytes_per_us) for case in cases]
+    rate = {"read_tb_per_s": round(bytes_per_us / 1e6, 3)}
+    return {**machine(["cutlass", *peers]), **rate, "plan_host_us": _time_plans(wrappers), "rows": rows}
 
 
 def show(result: dict[str, Any]) -> None:
     results.show(result)
-    shares = "; ".join(f"{row['case']}, {row['share_of_read_bandwidth']:.1%}" for row in result["rows"])
-    Console().print(f"The card reads {result['read_tb_per_s']} TB/s. Our share of that: {shares}.", highlight=False)
+    share = statistics.median(row["share_of_read_bandwidth"] for row in result["rows"])
+    lines = [f"The card reads {result['read_tb_per_s']} TB/s, and our median share of that is {share:.1%}."]
+    lines += [f"{name}'s plan takes {time} µs of host time." for name, time in result.get("plan_host_us", {}).items()]
+    Console().print(" ".join(lines), highlight=False)
 
 
-def time_wrappers(
-    wrappers: dict[str, Callable[[Tensor], Any]], query: Tensor, cache: Tensor, lengths: list[int]
-) -> dict[str, float]:
-    """The time of `run`, on pages in random order. `plan` is left out, since one serves every layer."""
-    tokens = torch.tensor(lengths, device=cache.device)
-    indptr = torch.nn.functional.pad(-(-tokens // PAGE_SIZE), (1, 0)).cumsum(0).int()
-    last_page_len, used = ((tokens - 1) % PAGE_SIZE + 1).int(), int(indptr[-1])
-    tables = torch.randperm(len(cache), device=cache.device).int().split(used)[: len(cache) // used]
+def _measure(case: Case, wrappers: Mapping[str, Any], with_vllm: bool, bytes_per_us: float) -> dict[str, Any]:
+    heads, lengths = case.heads, BATCHES[case.batch]
+    dtype = torch.float8_e4m3fn if case.is_fp8 else torch.bfloat16
+    token_bytes = 2 * heads.kv * heads.size * dtype.itemsize
+    requests = Requests.draw(heads, lengths, token_bytes, case.query_tokens)
+    shape = (requests.pages.numel(), 2, heads.page_size, heads.kv, heads.size)
+    cache = torch.randn(shape, dtype=torch.bfloat16, device="cuda").to(dtype)
+    kernels: dict[str, Kernel] = {"kernellib": from_table, "triton": partial(from_table, function=_in_triton)}
+    if case.query_tokens == 1:
+        named = {"wrapper" if name == "kernellib" else name: wrapper for name, wrapper in wrappers.items()}
+        if case.is_fp8:
+            del named["wrapper"]
+        kernels |= {name: partial(attention_peers.planned, wrapper) for name, wrapper in named.items()}
+    if with_vllm:
+        kernels["FlashAttention 3"] = _flash_attention_3
+    times = {name: round(time, 1) for name, time in time_kernels(kernels, requests, cache).items()}
+    ours, floor_us = times.pop("kernellib"), sum(lengths) * token_bytes / bytes_per_us
+    return {
+        "case": str(case),
+        "kernellib_us": ours,
+        "variants_us": {name: times.pop(name) for name in ("wrapper", "triton") if name in times},
+        "peers_us": times,
+        "floor_us": round(floor_us, 1),
+        "share_of_read_bandwidth": round(floor_us / ours, 3),
+    }
 
-    def planned(wrapper_type: Callable[[Tensor], Any], indices: Tensor) -> Callable[[], Tensor]:
-        wrapper = wrapper_type(torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=cache.device))
-        wrapper.plan(indptr, indices, last_page_len, HEADS, KV_HEADS, HEAD_SIZE, PAGE_SIZE, q_data_type=cache.dtype)
-        return partial(wrapper.run, query, cache)
 
+def time_kernels(kernels: Mapping[str, Kernel], requests: Requests, cache: Tensor) -> dict[str, float]:
     with kernellib.backend("reference"):
-        expected = planned(BatchDecodeWithPagedKVCacheWrapper, tables[0])()
+        expected = from_table(requests, cache)[0]()
+    # A long request has a small output, whose error the others' norm would hide.
+    norms = expected.float().norm(dim=-1, keepdim=True)
+    # FlashAttention 3 rounds its softmax weights to the cache's type.
+    tolerance = TOLERANCE if cache.itemsize > 1 else attention_peers.FP8_TOLERANCE
     times = {}
-    for name, wrapper_type in wrappers.items():
-        rotation = [planned(wrapper_type, indices) for indices in tables]
-        # A long request has a small output, whose error the others' norm would hide.
-        norms = expected.float().norm(dim=-1, keepdim=True)
-        results.check_close(f"{name}'s paged decode", rotation[0]() / norms, expected / norms, TOLERANCE)
+    for name, kernel in kernels.items():
+        rotation = kernel(requests, cache)
+        results.check_close(f"{name}'s paged decode", rotation[0]() / norms, expected / norms, tolerance)
         times[name] = timing.device_us(rotation)
     return times
 
 
-def _time_sdpa(query: Tensor, cache: Tensor, length: int) -> float:
-    """The same bytes as a contiguous cache, with no pages to follow."""
-    keys, values = cache.view(2, -1, len(query), KV_HEADS, length, HEAD_SIZE)
-    attend = partial(scaled_dot_product_attention, query[:, :, None], enable_gqa=True)
-    weights = (query[0, :1].float() @ keys[0, 0, 0].float().T / HEAD_SIZE**0.5).softmax(-1)
-    results.check_close("SDPA", attend(keys[0], values[0])[0, 0], weights @ values[0, 0, 0].float(), TOLERANCE)
-    return timing.device_us([partial(attend, *pair) for pair in zip(keys, values, strict=True)])
+def from_table(
+    requests: Requests, cache: Tensor, function: Callable[..., Tensor] = flash_attn_varlen_func
+) -> list[Callable[[], Tensor]]:
+    """The call that vLLM makes."""
+    sizes = (requests.query_tokens, requests.query_offsets(), int(requests.lengths.max()))
+    attend = partial(function, requests.query, *cache.unbind(1), *sizes, seqused_k=requests.lengths, causal=True)
+    return [partial(attend, block_table=table) for table in requests.block_tables()]
 
 
-@triton.jit
-def _sum_kernel(source_ptr: tl.tensor, sums_ptr: tl.tensor, BLOCK: tl.constexpr) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    tl.store(sums_ptr + program, tl.sum(tl.load(source_ptr + program * BLOCK + tl.arange(0, BLOCK))))
+def _in_triton(*arguments: Any, **keywords: Any) -> Any:
+    with kernellib.backend("triton"):
+        return flash_attn_varlen_func(*arguments, **keywords)
 
 
-def read_bytes_per_us() -> float:
-    """The roofline: the best rate at which a sum reads 2 GiB. A copy is slower, and would flatter the share."""
-    source = torch.randn(READ_BYTES // 4, device="cuda")
-    times = [timing.device_us([source.sum])]
-    for block, warps in [(4096, 4), (8192, 8), (16_384, 8)]:
-        sums = source.new_empty(len(source) // block)
-        launch = partial(_sum_kernel[(len(sums),)], source, sums, block, num_warps=warps)
-        launch()
-        results.check_close("the read of memory", sums, source.view(-1, block).sum(1), 1e-4)
-        times.append(timing.device_us([launch]))
-    return source.nbytes / min(times)
+def _flash_attention_3(requests: Requests, cache: Tensor) -> list[Callable[[], Tensor]]:
+    """Its schedule is not timed, since one serves every layer. It needs FP8 queries for an FP8 cache."""
+    library = importlib.import_module("vllm.vllm_flash_attn")
+    schedule = library.get_scheduler_metadata(
+        len(requests.lengths),
+        requests.query_tokens,
+        int(requests.lengths.max()),
+        requests.query.shape[1],
+        *cache.shape[3:],
+        requests.lengths,
+        qkv_dtype=cache.dtype,
+        cu_seqlens_q=requests.query_offsets(),
+        page_size=cache.shape[2],
+        causal=True,
+    )
+    function = partial(library.flash_attn_varlen_func, scheduler_metadata=schedule, fa_version=3)
+    return from_table(requests._replace(query=requests.query.to(cache.dtype)), cache, function)
+
+
+def _time_plans(wrappers: Mapping[str, Callable[[Tensor], Any]]) -> dict[str, float]:
+    """The offsets are on the host and the pages on the device, as an engine has them."""
+    requests = Requests.draw(USUAL, PLANNED_LENGTHS, timing.ROTATION_BYTES)
+    indptr, last_page_len = (each.cpu() for each in requests.page_table(USUAL.page_size))
+    table = (indptr, requests.pages[0], last_page_len)
+    plans = {
+        name: partial(wrapper(attention_peers.workspace("cuda")).plan, *table, *USUAL, q_data_type=torch.bfloat16)
+        for name, wrapper in wrappers.items()
+    }
+    return {name: round(time) for name, time in timing.host_us(plans).items()}

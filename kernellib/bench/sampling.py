@@ -15,12 +15,12 @@ from torch import Tensor
 from kernellib._machine import machine
 from kernellib.bench import results, timing
 from kernellib.ops import sampling
-from kernellib.ops._launch.operation import guard_layouts
+from kernellib.ops._launch.layouts import guard_layouts
 from kernellib.ops.sampling import _arguments, _operations, _reference
 
 VOCABULARY = 151_936
 BATCHES = (1, 16, 64, 256)
-# The deviation of normal logits. Top-p 0.9 then keeps tens of tokens, or most of the vocabulary.
+# The standard deviation of the normal logits. Top-p 0.9 then keeps tens of tokens, or most of the vocabulary.
 SPREADS = {"peaked": 5.0, "flat": 0.3}
 # Each library sums in its own order, so a token this near to a cut may fall on either side.
 SLACK = 1e-4
@@ -85,7 +85,7 @@ def measure(
         timing.rotation_sets(batch * VOCABULARY * 4), batch, VOCABULARY, device=device
     )
     rotation = (logits if case.is_logits else logits.softmax(-1)).unbind()
-    # The time of a draw depends on its luck, so each launch has its own stream. Neither side pays for a generator.
+    # A draw's time depends on its random numbers, so each launch has its own seed. No library pays for a generator.
     seeds = torch.arange(len(rotation), device=device).split(1)
     arguments: dict[str, Any] = {"offset": torch.zeros_like(seeds[0])}
     for name, value in case.filters.items():
@@ -121,7 +121,7 @@ def _allowed(case: Case, values: Tensor) -> Tensor:
 
 
 def host_costs(device: str) -> dict[str, float]:
-    """On a call with per-row top-k and top-p, whose layout has been seen. An unchecked call needs the lookup too."""
+    """Time the checks of a repeated call with per-row top-k and top-p, alone and with the lookup of its plan."""
     logits, top_p = torch.zeros(64, VOCABULARY, device=device), torch.ones(64, device=device)
     top_k, tokens = top_p.int(), top_p.int()
     options, layouts = _arguments.DrawOptions(True, True), guard_layouts([logits, top_k, top_p, tokens])

@@ -4,8 +4,13 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
+import triton
+import triton.language as tl
+
+from kernellib.bench.results import check_close
 
 Launch = Callable[[], object]
 
@@ -68,3 +73,22 @@ def copy_bytes_per_us() -> float:
     source = torch.randn(2**29, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / device_us([lambda: torch.neg(source, out=target)])
+
+
+def read_bytes_per_us() -> float:
+    """The roofline of a kernel that only reads: the best rate at which a sum reads 2 GiB. A copy is slower."""
+    source = torch.randn(2**29, device="cuda")
+    times = [device_us([source.sum])]
+    for block, warps in [(4096, 4), (8192, 8), (16_384, 8)]:
+        sums = source.new_empty(len(source) // block)
+        launch = partial(_sum_kernel[(len(sums),)], source, sums, block, num_warps=warps)
+        launch()
+        check_close("the read of memory", sums, source.view(-1, block).sum(1), 1e-4)
+        times.append(device_us([launch]))
+    return source.nbytes / min(times)
+
+
+@triton.jit
+def _sum_kernel(source_ptr: tl.tensor, sums_ptr: tl.tensor, BLOCK: tl.constexpr) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    tl.store(sums_ptr + program, tl.sum(tl.load(source_ptr + program * BLOCK + tl.arange(0, BLOCK))))

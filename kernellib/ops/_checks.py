@@ -1,4 +1,4 @@
-"""Argument checks that every family shares. Each error names the argument, what came and what would work."""
+"""Argument checks that every family shares. Each error names the argument, its value, and what would work."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -14,7 +14,7 @@ MAX_GRID_X = 2**31 - 1
 
 
 def is_whole(value: object) -> bool:
-    """NumPy's integers count, and True does not."""
+    """Whether this is an integer. NumPy's integers are accepted, and booleans are not."""
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
@@ -76,7 +76,7 @@ def check_grid(name: str, programs: int) -> None:
 
 
 def check_indices_below(name: str, indices: Tensor, end: int, unit: str) -> None:
-    """Reads the tensor, so it belongs under `kernellib.checked()`. Negative entries are padding."""
+    """This reads the tensor, so call it only under `kernellib.checked()`. Negative entries are padding, and pass."""
     past_end = (indices >= end).nonzero()
     if len(past_end):
         position = past_end[0].tolist()

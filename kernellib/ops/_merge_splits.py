@@ -7,7 +7,8 @@ from torch import Tensor
 from kernellib.ops._launch.operation import Plan
 from kernellib.ops._launch.triton_launch import bind
 
-# In place of a log-sum-exp, a split reports that it had no tokens, a negative index, or (NaN) one past the end.
+# In place of its log-sum-exp, a split reports EMPTY if it had no tokens, PADDING if it met a negative index, and NaN if
+# it met an index past the end.
 EMPTY = tl.constexpr(float("-inf"))
 PADDING = tl.constexpr(float("inf"))
 SPLITS_AT_ONCE = 32
@@ -22,7 +23,10 @@ def merge_splits(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tuple]:
-    """One head's output, and the sums for `log_sum_exp`. A split's row is its output, then its natural log-sum-exp."""
+    """Returns one head's output, and the sums that `log_sum_exp` needs.
+
+    Each split has a row of D + 1 numbers: its output, and then the natural log-sum-exp of its scores.
+    """
     dims = tl.arange(0, D).to(tl.int64)
     peak, total, output = -1e38, 0.0, tl.zeros([D], tl.float32)
     is_padding = False
@@ -33,15 +37,15 @@ def merge_splits(
         outputs = tl.load(rows[:, None] + dims[None, :] * dim_stride, (splits < n_splits)[:, None], other=0.0)
         is_padding |= tl.max((lse == PADDING).to(tl.int32)) > 0
         lse = tl.where(lse == PADDING, EMPTY, lse)
-        # An empty split wrote no output, so its row may hold anything. As a mask, this would make the two loads wait
-        # in turn, which costs one request of 32k tokens 2 us (H200).
+        # An empty split wrote no output, so its row may hold anything. If this test masked the load instead, the second
+        # load would wait for the first, which costs a request of 32k tokens 2 us on an H200.
         outputs = tl.where((lse != EMPTY)[:, None], outputs, 0.0)
         new_peak = tl.maximum(peak, tl.max(lse))
         weights, fade = tl.exp(lse - new_peak), tl.exp(peak - new_peak)
         output = output * fade + tl.sum(weights[:, None] * outputs, 0)
         total, peak = total * fade + tl.sum(weights), new_peak
 
-    # NaN outranks padding, and a request with no tokens is padding too.
+    # A request gives zeros if it has no tokens, or if it is padding and no split reported NaN (which is not == itself).
     is_zero = (is_padding & (total == total)) | (total == 0)
     return tl.where(is_zero, 0.0, output / total), (peak, total, is_zero)
 

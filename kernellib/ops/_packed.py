@@ -14,7 +14,7 @@ WARPS_FOLLOW_FIRST_AXIS = tl.constexpr(triton.__version__.startswith("3.6."))
 
 @triton.jit
 def load_with_gaps(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A 2-D load in which a warp stays within a few rows."""
+    """A 2-D load of elements that are not neighbours, arranged so that each warp stays within a few rows."""
     return tl.load(pointers.T, mask.T, 0).T if WARPS_FOLLOW_FIRST_AXIS else tl.load(pointers, mask, 0)
 
 
@@ -28,16 +28,17 @@ def store_with_gaps(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> 
 
 @triton.jit
 def permute(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
-    """Byte i is the one of the eight in (low, high) that nibble i of `selector` names.
+    """Pick four bytes. Those of `low` are numbered 0 to 3, and those of `high` 4 to 7.
 
-    If the nibble's top bit is set, the byte's own top bit is copied to all eight.
+    Hex digit i of `selector`, counted from the right, names byte i of the result. Adding 8 to a digit gives 0xFF
+    if the top bit of that byte is set, and otherwise 0.
     """
     return _ternary(PERMUTE, low, high, selector)
 
 
 @triton.jit
 def choose_bits(mask: tl.tensor, where_set: tl.tensor, where_clear: tl.tensor) -> tl.tensor:
-    """One instruction, where the compiler would spend two on a pair of constants."""
+    """Each bit comes from `where_set` or `where_clear`, as `mask` says. The compiler would use two instructions."""
     return _ternary(CHOOSE_BITS, mask, where_set, where_clear)
 
 

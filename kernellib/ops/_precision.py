@@ -8,7 +8,7 @@ import torch
 
 
 def in_full_precision(reference: Callable[..., None]) -> Callable[..., None]:
-    """Like the kernels, a reference has no gradients, and ignores its caller's autocast. It takes the call first."""
+    """Run a reference without gradients or autocast, like the kernels. Its first argument holds the call's tensors."""
 
     @wraps(reference)
     def run(call: tuple[Any, ...], *options: object) -> None:

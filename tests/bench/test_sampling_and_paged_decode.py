@@ -1,6 +1,7 @@
 """The benchmarks' checks and rows on a CPU, with our own functions standing in for the peer."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from kernellib import ops
 from kernellib.bench import paged_decode, sampling
+from kernellib.bench.attention_peers import Requests, planned
 from kernellib.bench.results import WrongResultError
 from kernellib.ops.paged_decode import BatchDecodeWithPagedKVCacheWrapper
 
@@ -38,8 +40,8 @@ class FullLastPages(BatchDecodeWithPagedKVCacheWrapper):
 
 def test_only_a_right_paged_decode_is_timed():
     query, cache = torch.randn(2, 32, 128).bfloat16(), torch.randn(8, 2, 16, 8, 128).bfloat16()
-    assert paged_decode.time_wrappers({"ours": BatchDecodeWithPagedKVCacheWrapper}, query, cache, [40, 3]) == {
-        "ours": 2
-    }
+    requests = Requests(query, torch.tensor([40, 3]).int(), torch.tensor([3, 1]), torch.randperm(8).int().view(2, 4))
+    ours = {"table": paged_decode.from_table, "wrapper": partial(planned, BatchDecodeWithPagedKVCacheWrapper)}
+    assert paged_decode.time_kernels(ours, requests, cache) == {"table": 2, "wrapper": 2}
     with pytest.raises(WrongResultError, match="peer's paged decode is off"):
-        paged_decode.time_wrappers({"peer": FullLastPages}, query, cache, [40, 3])
+        paged_decode.time_kernels({"peer": partial(planned, FullLastPages)}, requests, cache)

@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 
 import kernellib
 from kernellib.ops._launch.interpreter import interpret
+from kernellib.ops._launch.layouts import PythonGuard, guard_layouts
 from kernellib.ops._launch.operation import Operation, choose_backend
 
 CPU = torch.device("cpu")
@@ -52,7 +53,11 @@ def test_backend_nests_ends_on_error_and_stays_in_its_thread():
     assert choose_backend(torch.device("cuda"), "cute") == "cute"
 
 
-def test_a_plan_is_made_once_for_each_layout():
+@pytest.mark.parametrize("torch_has_its_guard", [True, False])
+def test_a_plan_is_made_once_for_each_layout(monkeypatch, torch_has_its_guard):
+    if not torch_has_its_guard:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+
     class Pair(NamedTuple):
         source: torch.Tensor
         target: torch.Tensor
@@ -66,7 +71,7 @@ def test_a_plan_is_made_once_for_each_layout():
         planned.append(call.source.stride())
         return lambda source, target: target.copy_(source * options.factor)
 
-    scale = Operation("test_scale", Pair, Options, ["target"], plan, check_contents=None)
+    scale = Operation(f"test_scale_{torch_has_its_guard}", Pair, Options, ["target"], plan, check_contents=None)
     square = torch.ones(2, 2)
     for _ in range(3):
         scale((square, square), (2.0,))
@@ -74,6 +79,15 @@ def test_a_plan_is_made_once_for_each_layout():
         scale((square.clone(), square), (1.0,))
     assert planned == [(2, 1), (1, 2), (2, 1)]
     assert square.tolist() == [[8, 8], [8, 8]]
+
+
+@pytest.mark.parametrize("make_guard", [guard_layouts, PythonGuard])
+def test_a_guard_tells_layouts_apart(make_guard):
+    first, second = torch.ones(2, 2), torch.ones(2, 2)
+    guard = make_guard([first, second])
+    assert guard.check(second, first.clone())
+    for other in (second.T, second[:1], second[None], second.int(), second.to("meta")):
+        assert not guard.check(first, other)
 
 
 def test_unknown_backend():
@@ -90,3 +104,17 @@ def test_imports_stay_light(module, absent):
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert module in loaded
     assert not set(absent.split()) & set(loaded)
+
+
+@triton.jit
+def _invert_kernel(words_ptr):
+    pointers = words_ptr + tl.arange(0, 2)
+    tl.store(pointers, ~tl.load(pointers))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.uint32, torch.uint64, torch.int32], ids=str)
+def test_the_interpreter_inverts_the_bits_of_any_integer(dtype):
+    words = torch.tensor([0, 5], dtype=dtype)
+    expected = ~words.numpy()
+    interpret(_invert_kernel, (1,), words)
+    assert words.tolist() == expected.tolist()

@@ -17,13 +17,14 @@ CUTE_TYPES = {
     torch.float32: cutlass.Float32,
     torch.float16: cutlass.Float16,
     torch.bfloat16: cutlass.BFloat16,
+    torch.uint8: cutlass.Uint8,
     torch.int32: cutlass.Int32,
     torch.int64: cutlass.Int64,
 }
 
 
 class Layout(NamedTuple):
-    """What is compiled in about one tensor. Strides are free, except for a last one of 1 if `rows_packed`."""
+    """What the compiled kernel assumes of one tensor. Any strides work, but with `rows_packed` the last must be 1."""
 
     dtype: torch.dtype
     shape: tuple[int | None, ...]
@@ -64,7 +65,7 @@ def compile_kernel(
         # No --gpu-arch: with any but the one that it detects, CuTe DSL 4.5.3 returns a function that segfaults.
         options="--enable-tvm-ffi",
     )
-    # The native function, which also selects the tensors' device. Its Python wrapper inspects every argument.
+    # Call the native function, since its Python wrapper slowly inspects every argument. It selects the device itself.
     # CuTe DSL 4.5.3 returns a subclass of it, and 4.9 an object that holds it.
     native = compiled if isinstance(compiled, tvm_ffi.Function) else compiled.__tvm_ffi_object__()
     return partial(tvm_ffi.Function.__call__, native)
@@ -83,16 +84,16 @@ def _fake_tensor(described: Layout, stride_bits: int) -> Any:
 
 
 def inline_ptx(text: str, results: Sequence[Any], *operands: Any) -> list[Any]:
-    """One PTX statement on Int32 and Float32 registers. `$0`, `$1`, ... name the results and then the operands."""
-    letters = {cutlass.Int32: "r", cutlass.Float32: "f"}
+    """PTX on Int32, Int64 and Float32 registers. `$0`, `$1`, ... name the results and then the operands."""
+    letters = {cutlass.Int32: "r", cutlass.Int64: "l", cutlass.Float32: "f"}
     constraints = [f"={letters[kind]}" for kind in results] + [letters[type(operand)] for operand in operands]
     types = [kind.mlir_type for kind in results]
     packed = llvm.inline_asm(
-        llvm.StructType.get_literal(types) if len(types) > 1 else types[0],
+        llvm.StructType.get_literal(types) if len(types) > 1 else next(iter(types), None),
         [operand.ir_value() for operand in operands],
         text,
         ",".join(constraints),
-        has_side_effects=True,  # Keeps a warp-wide instruction out of divergent branches.
+        has_side_effects=True,  # Keeps the statements in order, and a warp-wide one out of divergent branches.
     )
     if len(types) == 1:
         return [results[0](packed)]

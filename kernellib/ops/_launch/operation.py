@@ -5,9 +5,10 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_compiling
 
+from kernellib.ops._launch.card import played_card
+from kernellib.ops._launch.layouts import Guard, guard_layouts
 from kernellib.ops._modes import Backend, checks_contents, chosen_backend
 
 Tensors = TypeVar("Tensors", bound=tuple[Any, ...])
@@ -42,7 +43,7 @@ class Operation(Generic[Tensors, Options]):
     ) -> None:
         self._tensors, self._options = tensors, options
         self._make_plan, self._check_contents = plan, check_contents
-        self._plans: dict[tuple[object, ...], list[tuple[TensorGuards, Plan]]] = {}
+        self._plans: dict[tuple[object, ...], list[tuple[Guard, Plan]]] = {}
         tensor_fields = get_type_hints(tensors)
         fields = [
             f"{SCHEMA_TYPES[kind].format(f'(a{position}!)' if field in writes else '')} {field}"
@@ -74,7 +75,7 @@ class Operation(Generic[Tensors, Options]):
                 if tensor is not None:
                     present.append(tensor)
                     places.append(position * VECTOR_BYTES + tensor.data_ptr() % VECTOR_BYTES)
-            key = (chosen_backend.get(), options, tensors[0].shape, *places)
+            key = (chosen_backend.get(), played_card.get(), options, tensors[0].shape, *places)
         except AttributeError:
             # Something is not a tensor, and the family's checks know its name.
             self._make_plan(self._tensors(*tensors), self._options(*options))
@@ -98,17 +99,14 @@ class Operation(Generic[Tensors, Options]):
         self._plans[key] = [(guard_layouts(present), plan), *self._plans.get(key, ())][:MAX_PLANS_PER_KEY]
 
 
-def guard_layouts(tensors: Sequence[Tensor]) -> TensorGuards:
-    """torch.compile's guard compares shapes, strides, dtypes and devices in C++, five times faster than Python."""
-    sizes: list[Any] = [list(tensor.shape) for tensor in tensors]
-    strides: list[Any] = [list(tensor.stride()) for tensor in tensors]
-    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-
-
 def choose_backend(device: torch.device, fastest: Backend) -> Backend:
-    """The back end that the caller chose, or else `fastest` on a GPU and the reference on a CPU."""
+    """The back end that the caller chose, or else `fastest` on a GPU, Triton in the stepper, and the reference."""
     if device.type not in ("cuda", "cpu"):
         raise ValueError(f"the tensors are on {device}; expected a CUDA device or the CPU")
+    if played_card.get():
+        if chosen_backend.get() == "cute":
+            raise ValueError("the 'cute' back end cannot be stepped or interpreted; use 'triton', which is the default")
+        return chosen_backend.get() or "triton"
     name = chosen_backend.get() or (fastest if device.type == "cuda" else "reference")
     if name == "cute" and device.type == "cpu":
         raise ValueError("the 'cute' back end got CPU tensors; it needs CUDA ones. 'triton' and 'reference' take both")

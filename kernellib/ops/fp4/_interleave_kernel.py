@@ -18,7 +18,7 @@ from kernellib.ops._packed import load_with_gaps, store_with_gaps
 from kernellib.ops.fp4._layout import TILE_COLUMNS, TILE_ROWS
 
 UNSIGNED = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32, 8: tl.uint64}
-# A warp then reads one row's words at a time. With GPT-OSS's 23 tiles, a program reads and writes one unbroken run.
+# With 32 tiles, a warp reads the words of one row at a time. GPT-OSS has 23, so a program takes its rows whole.
 MAX_TILES = 32
 WARPS = 8
 
@@ -38,13 +38,13 @@ def fp4_interleave_kernel(
     SHUFFLE_BLOCK: tl.constexpr,
     INVERSE: tl.constexpr,
 ) -> None:
-    """Strides count pieces. As constants, they put each row's offset into its load instruction."""
+    """Strides count pieces. The two in capitals are constants, so a row's offset is compiled into its load."""
     PIECES: tl.constexpr = WORD.primitive_bitwidth // PIECE.primitive_bitwidth
     ROW_TILES: tl.constexpr = triton.cdiv(ROW_PIECES, PIECES)
     ROW_PROGRAMS: tl.constexpr = triton.cdiv(ROW_TILES, TILES)
     band, first_tile = tl.program_id(0) // ROW_PROGRAMS, tl.program_id(0) % ROW_PROGRAMS * TILES
     bands = (n_rows - 1) // 128 + 1
-    # 4,143 experts of 5760 x 90 pass 2**31 scales.
+    # Widen before multiplying: a stack of 4,143 experts of 5760 x 90 has more than 2**31 scales.
     expert, first_row = (band // bands).to(tl.int64), (band % bands).to(tl.int64) * 128
 
     place = tl.arange(0, 128)[:, None]
@@ -62,13 +62,13 @@ def fp4_interleave_kernel(
     if INVERSE:
         words = tl.load(run_ptr, has_tile).reshape(TILES, 32, 4).permute(2, 1, 0).reshape(128, TILES)
         for n in tl.static_range(PIECES):
-            pieces = (words >> n * PIECE.primitive_bitwidth).to(PIECE)
+            pieces = (words >> (n * PIECE.primitive_bitwidth)).to(PIECE)
             store_with_gaps(word_ptr + n * PIECE_STRIDE, pieces, has_row & (piece + n < ROW_PIECES))
     else:
         words = tl.zeros([128, TILES], WORD)
         for n in tl.static_range(PIECES):
             pieces = load_with_gaps(word_ptr + n * PIECE_STRIDE, has_row & (piece + n < ROW_PIECES))
-            words |= pieces.to(WORD) << n * PIECE.primitive_bitwidth
+            words |= pieces.to(WORD) << (n * PIECE.primitive_bitwidth)
         tl.store(run_ptr, words.reshape(4, 32, TILES).permute(2, 1, 0).reshape(TILES * 128), has_tile)
 
 

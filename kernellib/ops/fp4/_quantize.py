@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernellib.ops._checks import FLOAT_TYPES, TensorChecks, check_is_tensor
 from kernellib.ops._launch.operation import Operation, Plan, do_nothing
-from kernellib.ops.fp4 import _reference
+from kernellib.ops.fp4 import _global_scale, _reference
 from kernellib.ops.fp4._layout import (
     TILE_ROWS,
     SfLayout,
@@ -31,7 +31,9 @@ class Tensors(NamedTuple):
 class Options(NamedTuple):
     block: int  # 32 is MXFP4, and 16 is NVFP4.
     tile_rows: int  # 128, 8, or 1 for the linear layout.
-    inverted: bool
+    inverted: bool = False
+    # The caller gave no global scale, and so did not choose to clip.
+    default_scale: bool = False
 
 
 def fp4_quantize(
@@ -52,14 +54,15 @@ def fp4_quantize(
 
     The scales are [Mp, Kp] in a tiled layout, with zeros as padding, or else [M, K]. K is N / sf_vec_size, and M counts
     the rows of all leading dimensions together, so view a stack's linear scales as [E, -1, K] before a layout function.
-    A block of zeros gets the scale byte 0, and one with a NaN or an infinity the NaN scale.
+    A block of zeros gets the scale byte 0, and one with a NaN or an infinity the NaN scale. So does a block that the
+    default global scale cannot serve, or any under a global scale of 0 or infinity; `kernellib.checked()` raises then.
 
     Args:
         input: [..., M, N] in fp32, fp16 or bf16. Blocks run along the last dimension, whatever the strides.
-        global_scale: NVFP4's one fp32 number, usually 448 * 6 / input.abs().max().float(), or 1. MXFP4 ignores it.
+        global_scale: NVFP4's one fp32 number, usually 448 * 6 / input.abs().max().float(). MXFP4 ignores it.
         sf_vec_size, sf_use_ue8m0: 16 and False for NVFP4, or 32 and True for MXFP4.
         is_global_scale_inversed: `global_scale` holds the reciprocal.
-        enable_pdl, batch_invariant: without effect. A row's result never depends on its batch.
+        enable_pdl, batch_invariant: without effect. Given a global scale, no row's result depends on its batch.
         backend: "auto" or "cuda", which are the same. `kernellib.backend` picks the back end.
         nvfp4_4over6: only None is supported.
     """
@@ -71,11 +74,18 @@ def fp4_quantize(
     values = _rows_of("input", input, FLOAT_TYPES, sf_vec_size)
     tile_rows = _tile_rows(is_sf_swizzled_layout, is_sf_8x4_layout)
     rows, width = values.shape
-    global_scale = _global_scale("global_scale", global_scale, values, sf_vec_size)
+    default_scale = global_scale is None
+    if sf_vec_size == 32:
+        global_scale = None
+    elif global_scale is None:
+        global_scale = _global_scale.default_for(values)
+    else:
+        global_scale = _global_scale.as_one_number("global_scale", global_scale, values.device)
     codes = values.new_empty((rows, width // 2), dtype=torch.uint8)
     shape = padded(rows, width // sf_vec_size, tile_rows)
     scales = values.new_empty(shape[0] * shape[1], dtype=torch.uint8)
-    _quantize((values, codes, scales, global_scale), (sf_vec_size, tile_rows, bool(is_global_scale_inversed)))
+    options = (sf_vec_size, tile_rows, bool(is_global_scale_inversed), default_scale and sf_vec_size == 16)
+    _quantize((values, codes, scales, global_scale), options)
     return codes.view(*input.shape[:-1], width // 2), scales.view(shape)
 
 
@@ -136,9 +146,10 @@ def _decoded(
     if is_padded_by_expert(names[1], scales, shape, tile_rows):
         flat = _reference.deinterleave(flat, math.prod(shape[:-2]), shape[-2], shape[-1], tile_rows).flatten()
         tile_rows = 1
-    factor = _global_scale("global_scale_tensor", factor, codes, block)
+    if factor is not None:
+        factor = None if block == 32 else _global_scale.as_one_number("global_scale_tensor", factor, codes.device)
     values = codes.new_empty((rows, width), dtype=torch.float32)
-    _dequantize((values, codes, flat, factor), (block, tile_rows, False))
+    _dequantize((values, codes, flat, factor), (block, tile_rows, False, False))
     return values.view(*packed.shape[:-1], width)
 
 
@@ -173,19 +184,6 @@ def _rows_of(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], per_blo
     return tensor.flatten(0, -2)
 
 
-def _global_scale(name: str, scale: Tensor | None, matrix: Tensor, block: int) -> Tensor | None:
-    if scale is None or block == 32:
-        return None
-    check_is_tensor(name, scale)
-    if scale.numel() != 1 or scale.dtype != torch.float32:
-        # In fp16, 448 * 6 / largest is infinite for any largest below 0.041.
-        raise ValueError(
-            f"{name} is {scale.dtype} {list(scale.shape)}; expected one fp32 number. "
-            "Compute it in fp32, from input.abs().max().float()"
-        )
-    return scale.to(matrix.device).view(1)
-
-
 @torch.no_grad()
 def _by_reference(call: Tensors, options: Options, decodes: bool) -> None:
     factor = 1.0 if call.global_scale is None else 1 / call.global_scale if options.inverted else call.global_scale
@@ -194,7 +192,7 @@ def _by_reference(call: Tensors, options: Options, decodes: bool) -> None:
         scales = _reference.deinterleave(call.scales, 1, rows, width // options.block, options.tile_rows)[0]
         call.values.copy_(_reference.dequantize(call.codes, scales, options.block, factor))
     else:
-        codes, scales = _reference.quantize(call.values, options.block, factor)
+        codes, scales = _reference.quantize(call.values, options.block, factor, options.default_scale)
         call.codes.copy_(codes)
         call.scales.copy_(_reference.interleave(scales[None], options.tile_rows))
 
@@ -211,8 +209,12 @@ def _plan(call: Tensors, options: Options, decodes: bool = False) -> Plan:
     return _quantize_kernel.plan_quantize(call.values, *options)
 
 
-# No argument holds indices, so `kernellib.checked()` has nothing to add.
-_quantize = Operation("fp4_quantize", Tensors, Options, ("codes", "scales"), _plan, do_nothing)
+def _check_global_scale(call: Tensors, options: Options) -> None:
+    if call.global_scale is not None:
+        _global_scale.check_serves(call.values, call.global_scale, options.inverted, options.default_scale)
+
+
+_quantize = Operation("fp4_quantize", Tensors, Options, ("codes", "scales"), _plan, _check_global_scale)
 _dequantize = Operation(
     "fp4_dequantize", Tensors, Options, ("values",), lambda call, options: _plan(call, options, True), do_nothing
 )

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from kernellib.ops.fp4._global_scale import LARGEST_UNSCALED
 from kernellib.ops.fp4._layout import TILE_COLUMNS, TILE_ROWS, padded
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -37,7 +38,9 @@ def deinterleave(tiled: Tensor, experts: int, rows: int, columns: int, tile_rows
     return tiles.transpose(1, 3).reshape(experts, all_rows, all_columns)[:, :rows, :columns]
 
 
-def quantize(values: Tensor, block: int, global_scale: Tensor | float) -> tuple[Tensor, Tensor]:
+def quantize(
+    values: Tensor, block: int, global_scale: Tensor | float, default_scale: bool = False
+) -> tuple[Tensor, Tensor]:
     """Packed codes [M, N / 2] and scale bytes [M, N / block]: MXFP4 for blocks of 32, and NVFP4 for 16."""
     blocks = values.float().unflatten(1, (values.shape[1] // block, block))
     largest = blocks.abs().amax(2, keepdim=True)
@@ -50,7 +53,9 @@ def quantize(values: Tensor, block: int, global_scale: Tensor | float) -> tuple[
         # A tensor as the divisor, since torch on a GPU multiplies by the rounded reciprocal of a number.
         wanted = (largest * global_scale).abs().where(largest > 0, 0) / largest.new_full((), E2M1_MAX)
         scale_bytes = wanted.clamp(max=E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-        scale_bytes = scale_bytes.where(largest.isfinite() & ~wanted.isnan(), E4M3_NAN)
+        fits = largest <= LARGEST_UNSCALED if default_scale else largest.isfinite()
+        usable = (global_scale != 0) & (global_scale > -torch.inf) & (global_scale < torch.inf)
+        scale_bytes = scale_bytes.where(fits & ((largest == 0) | usable), E4M3_NAN)
     scales = decode_scales(scale_bytes, block)
     codes = encode(blocks / scales).where((scales > 0) & (largest > 0), 0).flatten(1)
     return codes[:, 0::2] | codes[:, 1::2] << 4, scale_bytes[:, :, 0]

@@ -22,8 +22,8 @@ def find_slots(
     mPool: cute.Tensor, mReadSlots: cute.Tensor | None, mWriteSlots: cute.Tensor | None, request: Int32, Index: Any
 ) -> tuple[Any, Any, Boolean]:
     """A request's read slot and write slot, and whether it may touch the pool at all."""
-    # At 540,672 elements a slot, an int32 offset wraps within slot 3,971. The multiplication hides in the pool's
-    # layout, so its strides are 64-bit, and so is every slot.
+    # With 540,672 elements in a slot, an int32 offset wraps in slot 3,971. The multiplication happens inside the
+    # pool's layout, so both the layout's strides and the slots are 64-bit.
     read_slot = Index(request if mReadSlots is None else mReadSlots[request])
     write_slot = read_slot if mWriteSlots is None else Index(mWriteSlots[request])
     n_slots = mPool.shape[0]
@@ -50,7 +50,7 @@ def _exp(x: Float32) -> Float32:
 
 @cute.jit
 def _softplus(x: Float32) -> Float32:
-    # 1 + e loses the digits of a small e, and the series is good to 3e-7 below 0.01.
+    # Adding 1 to a small e would lose its digits. Below 0.01, three terms of the series have a relative error of 3e-7.
     e = _exp(x)
     curved = e * (1.0 - e * (0.5 - e * (1 / 3))) if e < 0.01 else cute.math.log(1.0 + e, fastmath=True)
     return x if x > SOFTPLUS_LINEAR_FROM else curved

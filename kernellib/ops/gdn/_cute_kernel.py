@@ -2,7 +2,7 @@
 
 A block keeps some rows of one head's state in registers for all the tokens, so the state is read once and written
 once, 16 bytes a thread. While those reads are in flight, each warp prepares one token (norms and gates) in shared
-memory. A row needs only two sums over the old state S, which travel through the same round of shuffles:
+memory. A row needs only two sums, and both are over the old state S, so neither waits for the other:
 
     u = beta * (v - alpha * S.k)        output = alpha * S.q + u * (k.q)        S = alpha * S + u * k
 """
@@ -33,12 +33,12 @@ K_AT, Q_AT, V_AT, ALPHA_AT, BETA_AT, KQ_AT, TOKEN_FLOATS = 0, 128, 256, 384, 385
 @dataclass(frozen=True)
 class Tile:
     warps: int
-    row_lanes: int  # Threads that share a row.
-    thread_rows: int
+    row_threads: int  # The number of threads that share one row.
+    thread_rows: int  # The number of rows that each thread has a share of.
 
     @property
     def rows(self) -> int:
-        return self.warps * WARP // self.row_lanes * self.thread_rows
+        return self.warps * WARP // self.row_threads * self.thread_rows
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class GdnDecode:
     normalise: bool
     write_back: bool
     index_bits: int
-    # Programmatic dependent launch: blocks are placed while the previous kernel drains, and then wait for it.
+    # Programmatic dependent launch: blocks are placed while the previous kernel finishes, and then wait for it.
     early_launch: bool
 
     @property
@@ -103,8 +103,8 @@ class GdnDecode:
         thread = cutlass.Uint32(cute.arch.thread_idx()[0])
         request, head = Int32(block // (heads * tiles)), Int32(block // tiles % heads)
         warp = cute.arch.make_warp_uniform(Int32(thread // WARP))
-        lane, row_lane = Int32(thread % WARP), Int32(thread % tile.row_lanes)
-        first_row = Int32(block % tiles * tile.rows + thread // tile.row_lanes * tile.thread_rows)
+        warp_thread, row_thread = Int32(thread % WARP), Int32(thread % tile.row_threads)
+        first_row = Int32(block % tiles * tile.rows + thread // tile.row_threads * tile.thread_rows)
         vector = VECTOR_BYTES * 8 // mPool.element_type.width
         sTokens = cute.make_tensor(
             cute.arch.get_dyn_smem(Float32, alignment=VECTOR_BYTES),
@@ -114,14 +114,15 @@ class GdnDecode:
             wait_for_previous_kernel()
 
         read_slot, write_slot, live = find_slots(mPool, mReadSlots, mWriteSlots, request, Index)
-        # These reads overlap the slot's. A spare warp repeats the last token, since a branch would make them queue.
+        # The token is read while the slot's index is still on its way. A warp with no token of its own reads the
+        # last one again, because a branch here would make the reads wait for each other.
         rToken = cute.make_rmem_tensor((4, 4), Float32)
-        fetch_token(inputs, request, cutlass.min(warp, n_tokens - 1), head, lane, rToken)
-        tSgS = self.thread_tile(mPool[read_slot, head, None, None], first_row, row_lane)
+        fetch_token(inputs, request, cutlass.min(warp, n_tokens - 1), head, warp_thread, rToken)
+        tSgS = self.thread_tile(mPool[read_slot, head, None, None], first_row, row_thread)
         tSrStored = cute.make_rmem_tensor(tSgS.shape, mPool.element_type)
         if live:
             cute.autovec_copy(tSgS, tSrStored)
-        self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
+        self.prepare_token(rToken, sTokens[warp, None], warp_thread, scale, vector)
 
         if live:
             cute.arch.sync_threads()
@@ -132,90 +133,91 @@ class GdnDecode:
                 if (token > 0) & (token % tile.warps == 0):
                     cute.arch.sync_threads()
                     if token + warp < n_tokens:
-                        fetch_token(inputs, request, token + warp, head, lane, rToken)
-                        self.prepare_token(rToken, sTokens[warp, None], lane, scale, vector)
+                        fetch_token(inputs, request, token + warp, head, warp_thread, rToken)
+                        self.prepare_token(rToken, sTokens[warp, None], warp_thread, scale, vector)
                     cute.arch.sync_threads()
-                output = self.advance(tSrS, sTokens[token % tile.warps, None], first_row, row_lane)
+                output = self.advance(tSrS, sTokens[token % tile.warps, None], first_row, row_thread)
                 if const_expr(mSteps is not None):
                     gStep = mSteps[request, token, head, None, None]  # type: ignore[index]
-                    self.store_state(tSrS, gStep, first_row, row_lane)
+                    self.store_state(tSrS, gStep, first_row, row_thread)
                 if const_expr(mTokenSlots is not None):
                     slot = Index(mTokenSlots[request, token])  # type: ignore[index]
                     if slot >= n_slots:
                         output = Float32(NAN)
                     elif slot >= 0:
-                        self.store_state(tSrS, mPool[slot, head, None, None], first_row, row_lane)
-                if row_lane < tile.thread_rows:
-                    mOutput[request, token, head, first_row + row_lane] = output.to(mOutput.element_type)
+                        self.store_state(tSrS, mPool[slot, head, None, None], first_row, row_thread)
+                if row_thread < tile.thread_rows:
+                    mOutput[request, token, head, first_row + row_thread] = output.to(mOutput.element_type)
 
-            if const_expr(self.write_back):  # noqa: SIM102 (one test is made by the compiler, one by the GPU)
+            if const_expr(self.write_back):  # noqa: SIM102 (this test is made at compile time)
                 if write_slot >= 0:
-                    self.store_state(tSrS, mPool[write_slot, head, None, None], first_row, row_lane)
-        elif row_lane < tile.thread_rows:
+                    self.store_state(tSrS, mPool[write_slot, head, None, None], first_row, row_thread)
+        elif row_thread < tile.thread_rows:
             filler = skipped_output(read_slot)
             for token in cutlass.range(n_tokens, unroll=1):
-                mOutput[request, token, head, first_row + row_lane] = filler.to(mOutput.element_type)
+                mOutput[request, token, head, first_row + row_thread] = filler.to(mOutput.element_type)
 
-    def thread_tile(self, gHead: cute.Tensor, first_row: Int32, row_lane: Int32) -> cute.Tensor:
-        """A thread's (element, vector, row) view of a [V, K] state. A row's lanes take neighbouring vectors."""
+    def thread_tile(self, gHead: cute.Tensor, first_row: Int32, row_thread: Int32) -> cute.Tensor:
+        """A thread's (element, vector, row) view of a [V, K] state. A row's threads take neighbouring vectors."""
         vector = VECTOR_BYTES * 8 // gHead.element_type.width
-        span = vector * self.tile.row_lanes
-        start = gHead[first_row, None].iterator + cute.assume(row_lane * vector, divby=vector)
+        span = vector * self.tile.row_threads
+        start = gHead[first_row, None].iterator + cute.assume(row_thread * vector, divby=vector)
         shape = (vector, HEAD_SIZE // span, self.tile.thread_rows)
         return cute.make_tensor(start, cute.make_layout(shape, stride=(1, span, gHead.stride[0])))
 
-    def store_state(self, tSrS: cute.Tensor, gHead: cute.Tensor, first_row: Int32, row_lane: Int32) -> None:
+    def store_state(self, tSrS: cute.Tensor, gHead: cute.Tensor, first_row: Int32, row_thread: Int32) -> None:
         tSrStored = cute.make_rmem_tensor(tSrS.shape, gHead.element_type)
         tSrStored.store(tSrS.load().to(gHead.element_type))
-        cute.autovec_copy(tSrStored, self.thread_tile(gHead, first_row, row_lane))
+        cute.autovec_copy(tSrStored, self.thread_tile(gHead, first_row, row_thread))
 
     @cute.jit
     def prepare_token(
-        self, rToken: cute.Tensor, sToken: cute.Tensor, lane: Int32, scale: Float32, vector: cutlass.Constexpr
+        self, rToken: cute.Tensor, sToken: cute.Tensor, warp_thread: Int32, scale: Float32, vector: cutlass.Constexpr
     ) -> None:
         k, q = rToken[None, 0].load(), rToken[None, 1].load()
         k_factor, q_factor = Float32(1.0), scale
         if const_expr(self.normalise):
-            k_factor = inverse_norm(lane_sum(dot(k, k), WARP))
-            q_factor *= inverse_norm(lane_sum(dot(q, q), WARP))
-        # Columns are stored in the order in which a row's lanes read them, four floats each, so that no banks clash.
-        lanes = self.tile.row_lanes
-        span = vector * lanes
-        order = cute.make_layout((4, vector // 4, lanes, HEAD_SIZE // span), stride=(1, 4 * lanes, 4, span))
+            k_factor = inverse_norm(thread_sum(dot(k, k), WARP))
+            q_factor *= inverse_norm(thread_sum(dot(q, q), WARP))
+        # Columns are stored in the order in which a row's threads read them, four floats each. That avoids bank
+        # conflicts in shared memory.
+        threads = self.tile.row_threads
+        span = vector * threads
+        order = cute.make_layout((4, vector // 4, threads, HEAD_SIZE // span), stride=(1, 4 * threads, 4, span))
         for part in range_constexpr(4):
-            column = part * WARP + lane
+            column = part * WARP + warp_thread
             sToken[K_AT + order(column)] = k[part] * k_factor
             sToken[Q_AT + order(column)] = q[part] * q_factor
             sToken[V_AT + column] = rToken[part, 2]
         alpha, beta = gates(rToken[0, 3], rToken[1, 3], rToken[2, 3], rToken[3, 3])
-        k_dot_q = lane_sum(dot(k, q), WARP) * k_factor * q_factor
-        if lane == 0:
+        k_dot_q = thread_sum(dot(k, q), WARP) * k_factor * q_factor
+        if warp_thread == 0:
             sToken[ALPHA_AT], sToken[BETA_AT], sToken[KQ_AT] = alpha, beta, k_dot_q
 
     @cute.jit
-    def advance(self, tSrS: cute.Tensor, sToken: cute.Tensor, first_row: Int32, row_lane: Int32) -> Float32:
-        """Apply one token to a thread's rows. Returns the output of row `first_row + row_lane`, if it has that row."""
-        lanes = self.tile.row_lanes
-        columns = HEAD_SIZE // lanes
-        mine = cute.make_layout((4, columns // 4), stride=(1, 4 * lanes))
+    def advance(self, tSrS: cute.Tensor, sToken: cute.Tensor, first_row: Int32, row_thread: Int32) -> Float32:
+        """Apply one token to a thread's rows. Returns the output of row `first_row + row_thread`, if it has one."""
+        threads = self.tile.row_threads
+        columns = HEAD_SIZE // threads
+        mine = cute.make_layout((4, columns // 4), stride=(1, 4 * threads))
         rK, rQ = cute.make_rmem_tensor(mine.shape, Float32), cute.make_rmem_tensor(mine.shape, Float32)
-        start = sToken.iterator + cute.assume(row_lane * 4, divby=4)
+        start = sToken.iterator + cute.assume(row_thread * 4, divby=4)
         cute.autovec_copy(cute.make_tensor(start + K_AT, mine), rK)
         cute.autovec_copy(cute.make_tensor(start + Q_AT, mine), rQ)
         alpha, beta, k_dot_q = sToken[ALPHA_AT], sToken[BETA_AT], sToken[KQ_AT]
         output = Float32(0.0)
         for row in range_constexpr(self.tile.thread_rows):
             rRow = tSrS[None, None, row]
-            s_dot_k, s_dot_q = lane_sum(dot(rRow, rK), lanes), lane_sum(dot(rRow, rQ), lanes)
+            s_dot_k, s_dot_q = thread_sum(dot(rRow, rK), threads), thread_sum(dot(rRow, rQ), threads)
             correction = beta * (sToken[V_AT + first_row + row] - alpha * s_dot_k)
             for column in range_constexpr(columns):
                 rRow[column] = alpha * rRow[column] + correction * rK[column]
-            output = alpha * s_dot_q + correction * k_dot_q if row_lane == row else output
+            output = alpha * s_dot_q + correction * k_dot_q if row_thread == row else output
         return output
 
 
 def fetch_token(
-    inputs: tuple[cute.Tensor, ...], request: Int32, token: Int32, head: Int32, lane: Int32, rToken: cute.Tensor
+    inputs: tuple[cute.Tensor, ...], request: Int32, token: Int32, head: Int32, warp_thread: Int32, rToken: cute.Tensor
 ) -> None:
     """Start a warp's reads of one token: columns 0 to 2 of `rToken` get k, q and v, and column 3 the gates' inputs."""
     mQ, mK, mV, mA, mB, mALog, mDtBias = inputs
@@ -224,7 +226,7 @@ def fetch_token(
     gate_inputs = (mA[request, token, head], mB[request, token, head], mALog[head], mDtBias[head])
     for part in range(4):
         for position, gVector in enumerate(vectors):
-            rToken[part, position] = gVector[part * WARP + lane].to(Float32)
+            rToken[part, position] = gVector[part * WARP + warp_thread].to(Float32)
         rToken[part, 3] = gate_inputs[part].to(Float32)
 
 
@@ -235,5 +237,5 @@ def dot(left: Any, right: Any) -> Float32:
     return total
 
 
-def lane_sum(value: Float32, lanes: int) -> Float32:
-    return cute.arch.warp_reduction_sum(value, threads_in_group=lanes)
+def thread_sum(value: Float32, threads: int) -> Float32:
+    return cute.arch.warp_reduction_sum(value, threads_in_group=threads)

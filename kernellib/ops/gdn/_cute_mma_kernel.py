@@ -1,4 +1,4 @@
-"""Up to four tokens at once on tensor cores, for a bf16 state whose intermediate values nobody keeps.
+"""Up to four tokens at once on tensor cores, for a bf16 state, when the state after each token is not stored.
 
 Token by token, four tokens cost 16 multiply-adds an element, and the kernel is no longer bound by memory. But a
 token only ever needs the sums S.k and S.q, and those follow from the first state and the products between the
@@ -8,8 +8,8 @@ vectors. So a warp takes 16 rows of S and, with X = (k0, q0, k1, q1, k2, q2, k3,
     2. runs the recurrence on those few numbers, which gives each output and a weight w for each row and token;
     3. adds the outer products of w and k to the decayed S. w is split into two bf16 terms, which keep 16 bits.
 
-In `mma.sync`, lane = 4 * group + member holds rows `group` and `group + 8`. The order of the columns cancels in a
-dot product, so each lane's 16-byte loads are its fragments, and it ends up with the sums for token `member`.
+In `mma.sync`, thread 4 * group + member holds rows `group` and `group + 8`. A dot product does not depend on the order
+of its columns, so each thread passes its 16-byte loads on as they are. It ends up with the sums for token `member`.
 """
 
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ from kernellib.ops.gdn._cute_common import (
 )
 
 MAX_TOKENS = 4
-# A lane's share of 128 bf16 columns: four 16-byte vectors, or 16 registers.
+# A thread's share of 128 bf16 columns: four 16-byte vectors, or 16 registers.
 WORDS = 16
 
 
@@ -91,14 +91,14 @@ class GdnDecodeMma:
         Index = Int64 if const_expr(self.index_bits == 64) else Int32
         read_slot, write_slot, live = find_slots(mPool, mReadSlots, mWriteSlots, request, Index)
 
-        # Lanes past the last token repeat it, and are then left out of the recurrence.
+        # Threads past the last token read it again, and are then left out of the recurrence.
         token, vector_token = cutlass.min(member, n_tokens - 1), cutlass.min(group // 2, n_tokens - 1)
         key_head = head // (heads // mK.shape[2])
         rX = cute.make_rmem_tensor((8, 4), BFloat16)
-        # A select between two addresses: the loads in a divergent branch would wait for each other.
+        # Choose the address and load once. With a load on each side of a branch, one would wait for the other.
         k_at, q_at = (mX[request, vector_token, key_head, None].iterator.toint() for mX in (mK, mQ))
         x_at = cute.make_ptr(BFloat16, k_at if group % 2 == 0 else q_at, mK.memspace, assumed_align=16)
-        cute.autovec_copy(lane_columns(cute.make_tensor(x_at, HEAD_SIZE), member), rX)
+        cute.autovec_copy(thread_columns(cute.make_tensor(x_at, HEAD_SIZE), member), rX)
         v = [mV[request, token, head, row + 8 * half].to(Float32) for half in range(2)]
         a, b = mA[request, token, head].to(Float32), mB[request, token, head].to(Float32)
         a_log, dt_bias = mALog[head], mDtBias[head].to(Float32)
@@ -106,7 +106,7 @@ class GdnDecodeMma:
         if live:
             for half in range_constexpr(2):
                 gRow = mPool[read_slot, head, row + 8 * half, None]
-                cute.autovec_copy(lane_columns(gRow, member), rS[None, None, half])
+                cute.autovec_copy(thread_columns(gRow, member), rS[None, None, half])
 
         alpha, beta = gates(a, b, a_log, dt_bias)
         xWords, sWords = cute.recast_tensor(rX, Int32), cute.recast_tensor(rS, Int32)
@@ -117,18 +117,18 @@ class GdnDecodeMma:
                 output = scale * outputs[half] if live else skipped_output(read_slot)
                 mOutput[request, member, head, row + 8 * half] = output.to(mOutput.element_type)
 
-        if const_expr(self.write_back):  # noqa: SIM102 (one test is made by the compiler, one by the GPU)
+        if const_expr(self.write_back):  # noqa: SIM102 (this test is made at compile time)
             if live & (write_slot >= 0):
                 add_outer_products(sWords, decay, weights, xWords)
                 for half in range_constexpr(2):
                     gRow = mPool[write_slot, head, row + 8 * half, None]
-                    cute.autovec_copy(rS[None, None, half], lane_columns(gRow, member))
+                    cute.autovec_copy(rS[None, None, half], thread_columns(gRow, member))
 
     @cute.jit
     def recur(
         self, sums: Any, gram: Any, v: Any, alpha: Float32, beta: Float32, member: Int32, n_tokens: Int32
     ) -> tuple[list[Float32], list[Float32], Float32]:
-        """For token `member` and the lane's two rows: the outputs, k's weights in the last state, and S's decay."""
+        """Returns the outputs of token `member` for two rows, its k's weights in the last state, and S's decay."""
         shuffle = cute.arch.shuffle_sync
         k_factor, q_factor = Float32(1.0), Float32(1.0)
         if const_expr(self.normalise):
@@ -150,13 +150,13 @@ class GdnDecodeMma:
         return [q_factor * s_dot_q[0], q_factor * s_dot_q[1]], weights, decay
 
 
-def lane_columns(gRow: cute.Tensor, member: Int32) -> cute.Tensor:
+def thread_columns(gRow: cute.Tensor, member: Int32) -> cute.Tensor:
     start = gRow.iterator + cute.assume(member * 8, divby=8)
     return cute.make_tensor(start, cute.make_layout((8, 4), stride=(1, 32)))
 
 
 def times_vectors(rows: cute.Tensor, second_row_at: int, xWords: cute.Tensor) -> list[Float32]:
-    """A lane's two rows times the k and the q of token `member`: [first.k, first.q, second.k, second.q]."""
+    """A thread's two rows times the k and the q of token `member`: [first.k, first.q, second.k, second.q]."""
     sums = [Float32(0.0)] * 4
     for word in range(0, WORDS, 2):
         left = [rows[start + word + step] for step in (0, 1) for start in (0, second_row_at)]
@@ -175,7 +175,8 @@ def times_vectors(rows: cute.Tensor, second_row_at: int, xWords: cute.Tensor) ->
 def add_outer_products(sWords: cute.Tensor, decay: Float32, weights: list[Float32], xWords: cute.Tensor) -> None:
     terms = [pack(weight, weight - weight.to(BFloat16).to(Float32)) for weight in weights]
     for word in range(WORDS):
-        # Transposed, a register holds one column of the k and the q of a token. Both terms of w meet that k.
+        # After the transpose, a register holds one column of a token's k and q. prmt copies k over q, so that both
+        # terms of the weight are multiplied by k.
         (keys,) = inline_ptx(
             "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1; prmt.b32 $0, $0, 0, 0x1010;", [Int32], xWords[word]
         )

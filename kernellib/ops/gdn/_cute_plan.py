@@ -11,16 +11,17 @@ from kernellib.ops.gdn._cute_common import HEAD_SIZE
 from kernellib.ops.gdn._cute_kernel import GdnDecode, Tile
 from kernellib.ops.gdn._cute_mma_kernel import MAX_TOKENS, GdnDecodeMma
 
-# On an H200, one warp with 4 KB of state is the fastest block for one token: with less, the card cannot start blocks
-# quickly enough (0.83 a nanosecond), and with more, DRAM throughput falls by 1 to 4%.
-FP32_TILE = Tile(warps=1, row_lanes=32, thread_rows=8)
-BF16_TILE = Tile(warps=1, row_lanes=8, thread_rows=4)
-# Few heads leave the card idle, and then the shortest chain of instructions wins: 2.8 against 3.4 us at 32 heads.
+# On an H200, the fastest block for one token is one warp with 4 KB of state. Smaller blocks finish faster than the card
+# can start new ones (0.83 blocks a nanosecond). With larger ones, the memory's throughput falls by 1 to 4%.
+FP32_TILE = Tile(warps=1, row_threads=32, thread_rows=8)
+BF16_TILE = Tile(warps=1, row_threads=8, thread_rows=4)
+# With few heads most of the card is idle, so the tile with the least work for each thread wins. At 32 heads it takes
+# 2.8 us, where the usual tile takes 3.4.
 FEW_HEADS = 64
-FEW_HEADS_TILE = Tile(warps=1, row_lanes=8, thread_rows=1)
-# Four warps prepare four tokens at once: 141 us against 182 with two (fp32, batch 128).
-SEVERAL_TOKENS_TILE = Tile(warps=4, row_lanes=8, thread_rows=2)
-# For one token, tensor cores gain 3% from 1,024 heads on and lose 8% at 256.
+FEW_HEADS_TILE = Tile(warps=1, row_threads=8, thread_rows=1)
+# Four warps prepare four tokens at once. That takes 141 us, where two warps take 182 (fp32, batch 128).
+SEVERAL_TOKENS_TILE = Tile(warps=4, row_threads=8, thread_rows=2)
+# For one token, the tensor-core kernel is 3% faster from 1,024 heads in a batch, and 8% slower at 256.
 MMA_HEADS_FOR_ONE_TOKEN = 1024
 
 
@@ -43,7 +44,7 @@ def choose_kernel(call: Tensors, options: Options, arch: int, index_bits: int = 
 
 
 def compile_for(call: Tensors, kernel: GdnDecode | GdnDecodeMma) -> Plan:
-    # One token is compiled in, since that is most calls. Every other count shares a kernel.
+    # Most calls have one token, so that count gets a kernel of its own. All other counts share one.
     free = 1 if call.q.shape[1] == 1 else 2
     layouts = (
         *(layout(tensor, free, vectors=isinstance(kernel, GdnDecodeMma)) for tensor in (call.q, call.k)),

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from kernellib.ops._checks import check_grid
+from kernellib.ops._launch.card import planned_card
 from kernellib.ops._launch.operation import Plan
 from kernellib.ops._launch.triton_launch import bind
 from kernellib.ops.gdn import _arguments
@@ -13,6 +14,7 @@ from kernellib.ops.gdn._arguments import Options, Tensors
 
 NORM_EPSILON = tl.constexpr(_arguments.NORM_EPSILON)
 SOFTPLUS_LINEAR_FROM = tl.constexpr(_arguments.SOFTPLUS_LINEAR_FROM)
+# One warp holds a tile, so each of its 32 threads keeps 32 of these elements in registers.
 TILE_ELEMENTS = 1024
 
 
@@ -44,7 +46,7 @@ def _load_fp32(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
-    # 1 + e loses the digits of a small e, and the series is good to 3e-7 below 0.01.
+    # Adding 1 to a small e would lose its digits. Below 0.01, three terms of the series have a relative error of 3e-7.
     e = tl.exp(x)
     return tl.where(x > SOFTPLUS_LINEAR_FROM, x, tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e)))
 
@@ -87,7 +89,7 @@ def gdn_decode_kernel(
     in_rows = rows < V
     in_columns = columns < K
 
-    # At 540,672 elements a slot, an int32 offset wraps within slot 3,971: widen before the multiplication.
+    # With 540,672 elements in a slot, an int32 offset wraps in slot 3,971. So widen the slot before multiplying it.
     read_slot = request
     if read_slots_ptr is not None:
         read_slot = tl.load(read_slots_ptr + request * strides.read_slots[0]).to(INDEX)
@@ -137,8 +139,8 @@ def plan(call: Tensors, options: Options, index_bits: int = 64) -> Plan:
     batch, n_tokens, heads, value_size = call.v.shape
     key_heads, key_size = call.q.shape[2:]
     block_k = triton.next_power_of_2(key_size)
-    # The interpreter's time goes by programs, not by elements.
-    block_v = triton.next_power_of_2(value_size if call.q.device.type == "cpu" else TILE_ELEMENTS // block_k)
+    # With no GPU to plan for, a program takes a whole head, since each program costs the interpreter time.
+    block_v = triton.next_power_of_2(TILE_ELEMENTS // block_k if planned_card(call.q.device) else value_size)
     programs = batch * heads * triton.cdiv(value_size, block_v)
     check_grid("v", programs)
     return bind(

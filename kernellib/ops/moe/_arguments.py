@@ -26,11 +26,11 @@ class Options(NamedTuple):
     groups: int
     kept_groups: int
     scale: float
-    bias_name: str  # The libraries differ in it, and an error must use the caller's.
+    bias_name: str  # Each library has its own name for the bias, and an error message must use the caller's.
 
 
 def check_sizes(logits: Tensor, topk: int, groups: int, kept_groups: int) -> None:
-    """Checked at every call, because the outputs are allocated from these, and 4.0 would find the plan of 4."""
+    """This runs on every call: these sizes shape the outputs, and the cache of plans takes 4.0 for 4."""
     check_is_tensor("gating_output", logits)
     if logits.ndim != 2 or not 1 <= logits.shape[1] <= MAX_EXPERTS:
         raise ValueError(f"gating_output has shape {list(logits.shape)}; expected [N, E] with 1 <= E <= {MAX_EXPERTS}")

@@ -1,6 +1,7 @@
 """Route some tokens in one program. A few threads share a row, and each keeps a run of its experts in registers.
 
-A row is laid out in places: each group, and the number of groups, is padded to a power of two.
+A tile's sides are powers of two, so each group of experts, and the number of groups, is padded to one. A position in
+the padded row is called a place.
 """
 
 import triton
@@ -31,16 +32,17 @@ def _expert_at(place: tl.tensor, EXPERTS: tl.constexpr, GROUPS: tl.constexpr) ->
 
 
 @triton.jit
-def _by_lane(vectors: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
-    """[loads * rows * lanes, vector] as [rows, lanes, places of a lane]. No value leaves its thread."""
-    LOADS: tl.constexpr = vectors.shape[0] // (ROWS * LANES)
+def _by_thread(vectors: tl.tensor, ROWS: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
+    """Regroup the loaded vectors as [row, thread, place within the thread]. No value leaves its thread."""
+    LOADS: tl.constexpr = vectors.shape[0] // (ROWS * THREADS)
     VECTOR: tl.constexpr = vectors.shape[1]
-    return vectors.reshape(LOADS, ROWS, LANES, VECTOR).permute(1, 2, 0, 3).reshape(ROWS, LANES, LOADS * VECTOR)
+    by_thread = vectors.reshape(LOADS, ROWS, THREADS, VECTOR).permute(1, 2, 0, 3)
+    return by_thread.reshape(ROWS, THREADS, LOADS * VECTOR)
 
 
 @triton.jit
 def _flat(tile: tl.tensor, like: tl.tensor) -> tl.tensor:
-    """A [rows, lanes, n] tile as one axis in the threads' order, which Triton loads and stores with no exchange."""
+    """Flatten a [row, thread, n] tile in the order of the threads, so that a load or store moves nothing among them."""
     return tl.broadcast_to(tile, like.shape).permute(2, 0, 1).reshape(like.numel)
 
 
@@ -79,23 +81,25 @@ def moe_topk_kernel(
     SOFTMAX: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-    PER_LANE: tl.constexpr,
+    THREADS: tl.constexpr,
+    PER_THREAD: tl.constexpr,
     VECTOR: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     # With 256 experts, an int32 offset wraps from row 8,388,608.
     first_row = tl.program_id(0).to(tl.int64) * ROWS
-    LOADS: tl.constexpr = PER_LANE // VECTOR
-    load = tl.arange(0, LOADS * ROWS * LANES)[:, None]
-    row = first_row + load // LANES % ROWS
-    # Counting in whole vectors shows Triton that each is aligned.
-    vector, exists = _expert_at(load % LANES * LOADS + load // (ROWS * LANES), EXPERTS // VECTOR, GROUPS)
+    LOADS: tl.constexpr = PER_THREAD // VECTOR
+    load = tl.arange(0, LOADS * ROWS * THREADS)[:, None]
+    row = first_row + load // THREADS % ROWS
+    # Counting in whole vectors lets Triton prove that each one is aligned.
+    vector_place = load % THREADS * LOADS + load // (ROWS * THREADS)
+    vector, exists = _expert_at(vector_place, EXPERTS // VECTOR, GROUPS)
     expert = vector.to(tl.int64) * VECTOR + tl.arange(0, VECTOR)[None, :]
     wait_for_previous(EARLY_LAUNCH)
     live = _is_live(row, n_tokens, padding_ptr, padding_stride)
-    logits = tl.load(logits_ptr + row * vectors_per_row * VECTOR + expert * expert_stride, live & exists, float("-inf"))
-    logits = _by_lane(logits, ROWS, LANES).to(tl.float32)
+    row_ptr = logits_ptr + row * vectors_per_row * VECTOR
+    logits = tl.load(row_ptr + expert * expert_stride, live & exists, float("-inf"))
+    logits = _by_thread(logits, ROWS, THREADS).to(tl.float32)
 
     peak, inverse_total = 0.0, 1.0
     if SOFTMAX:
@@ -106,39 +110,40 @@ def moe_topk_kernel(
         keys = merits.to(tl.int32, bitcast=True)
     else:
         bias = tl.load(bias_ptr + expert * bias_stride, exists, float("-inf"))
-        merits = tl.maximum(merits + _by_lane(bias, ROWS, LANES).to(tl.float32), float("-inf"))
+        merits = tl.maximum(merits + _by_thread(bias, ROWS, THREADS).to(tl.float32), float("-inf"))
         keys = ordered(merits)
-    lane = tl.arange(0, LANES)[None, :, None]
-    _, exists = _expert_at(lane * PER_LANE + tl.arange(0, PER_LANE)[None, None, :], EXPERTS, GROUPS)
+    thread = tl.arange(0, THREADS)[None, :, None]
+    _, exists = _expert_at(thread * PER_THREAD + tl.arange(0, PER_THREAD)[None, None, :], EXPERTS, GROUPS)
     keys = tl.where(exists, keys, EXCLUDED)
     if GROUPS > 1:
         keys = keep_best_groups(keys, merits, GROUPS, KEPT_GROUPS, bias_ptr is not None)
 
-    TURNS_PER_LANE: tl.constexpr = triton.next_power_of_2(triton.cdiv(TOPK, LANES))
-    turns = lane + LANES * tl.arange(0, TURNS_PER_LANE)[None, None, :] + tl.zeros([ROWS, 1, 1], tl.int32)
-    # Only a distance and the places leave the selection, and both as floats. The auditor takes a float for any value,
-    # so it proves the accesses below whatever was selected, and need not follow the words that wrap on purpose.
-    if LANES * PER_LANE > NEARBY_PLACES:
+    TURNS_PER_THREAD: tl.constexpr = triton.next_power_of_2(triton.cdiv(TOPK, THREADS))
+    turns = thread + THREADS * tl.arange(0, TURNS_PER_THREAD)[None, None, :] + tl.zeros([ROWS, 1, 1], tl.int32)
+    # The distance and the places pass through floats. The auditor assumes that a float can have any value, so it
+    # proves the accesses below for every possible choice, without following the words that wrap on purpose.
+    if THREADS * PER_THREAD > NEARBY_PLACES:
         places = best_anywhere(keys, turns, TOPK)
     else:
         places, distance = best_nearby(keys, turns, TOPK)
         if tl.max(distance.to(tl.float32)) >= FAR:
             places = best_anywhere(keys, turns, TOPK)
-    places = tl.minimum(places.to(tl.float32), LANES * PER_LANE - 1).to(tl.int32)
-    ids, exists = _expert_at(places & (LANES * PER_LANE - 1), EXPERTS, GROUPS)
+    places = tl.minimum(places.to(tl.float32), THREADS * PER_THREAD - 1).to(tl.int32)
+    ids, exists = _expert_at(places & (THREADS * PER_THREAD - 1), EXPERTS, GROUPS)
 
-    # The chosen logits come from the L1 cache. Taking the bias off a merit instead would cost the weight its low bits.
+    # Read the chosen logits again, from the L1 cache. Subtracting the bias from a merit would lose the low bits.
     row = first_row + tl.arange(0, ROWS)[:, None, None]
     live = _is_live(row, n_tokens, padding_ptr, padding_stride)
     chosen_ptr = logits_ptr + row * vectors_per_row * VECTOR + ids.to(tl.int64) * expert_stride
     chosen = tl.load(_flat(chosen_ptr, turns), _flat(live & exists & (turns < TOPK), turns), float("-inf"))
-    chosen = chosen.reshape(TURNS_PER_LANE, ROWS, LANES).permute(1, 2, 0).to(tl.float32)
+    chosen = chosen.reshape(TURNS_PER_THREAD, ROWS, THREADS).permute(1, 2, 0).to(tl.float32)
     weights = _scores(chosen, peak, inverse_total, SOFTMAX)
     if RENORMALIZE:
         total = tl.sum(tl.sum(weights, 2, keep_dims=True), 1, keep_dims=True)
         weights /= tl.where(total > 0, total, 1.0)
     output, wanted = _flat(row * TOPK + turns, turns), _flat((row < n_tokens) & (turns < TOPK), turns)
-    output = tl.max_contiguous(output, 1)  # For wider stores, Triton 3.9 would pass everything through shared memory.
+    # Keep the stores narrow. For wider ones, Triton 3.9 would pass everything through shared memory.
+    output = tl.max_contiguous(output, 1)
     tl.store(weights_ptr + output, _flat(weights * scale, turns), wanted)
     tl.store(ids_ptr + output, _flat(tl.where(live, ids, -1), turns), wanted)
     if numbers_ptr is not None:

@@ -1,4 +1,4 @@
-"""Exact top-k of int32 keys, with ties to the lower place. A tile is [rows, lanes, keys of one lane]."""
+"""Exact top-k of int32 keys, with ties to the lower place. A tile is [row, thread, place within the thread]."""
 
 import triton
 import triton.language as tl
@@ -6,20 +6,20 @@ import triton.language as tl
 # Both lie below the key of every number, -inf included.
 TAKEN = tl.constexpr(-(2**31))
 EXCLUDED = tl.constexpr(-(2**31) + 1)
-# A word holds a key's distance from its row's best, above 5 bits for its place in the lane or for the lane itself.
+# A word's high 27 bits hold a key's distance below its row's best. The low 5 hold its place, or its thread.
 PLACE_BITS = tl.constexpr(5)
 PLACE_MASK = tl.constexpr(2**5 - 1)
-# So words serve 32 lanes of 32 places. Padded groups can take twice that: 3 groups of 300 experts take 4 x 512.
+# Words can tell apart 32 threads of 32 places. Padded groups may need more: 3 groups of 300 experts take 4 x 512.
 NEARBY_PLACES = tl.constexpr(2**5 * 2**5)
-# The largest distance, in fp32 ulps: a factor of 65,536 between two scores. One more would let `word + 1` wrap.
+# The largest distance, which spans a factor of 65,536 between two scores. With one more, `word + 1` could wrap.
 FAR = tl.constexpr(2**27 - 2)
 
 
 @triton.jit
 def ordered(merits: tl.tensor) -> tl.tensor:
-    """Integers in the order of the floats, with NaN as -inf."""
+    """Integers that sort as the floats do. NaN counts as -inf."""
     bits = tl.maximum(merits, float("-inf")).to(tl.int32, bitcast=True)
-    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def keep_best_groups(
     key = ordered(merit)
     group = tl.arange(0, PADDED_GROUPS)[None, :, None]
     rank = tl.zeros_like(key)
-    # Unlike rounds of argmax, these passes do not wait for each other.
+    # A group's rank is the number of groups ahead of it. No iteration waits for the result of another.
     for other in tl.range(GROUPS, loop_unroll_factor=8):
         other_key = tl.sum(tl.where(group == other, key, 0), 1, keep_dims=True)
         rank += (other_key + (other < group) > key).to(tl.int32)
@@ -53,33 +53,34 @@ def keep_best_groups(
 
 @triton.jit
 def best_nearby(keys: tl.tensor, turns: tl.tensor, TOPK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The place chosen in each of `turns`, and the last one's distance from its row's best. FAR makes them void.
+    """The place chosen in each turn, and the last one's distance below the best. If that is FAR, discard the places.
 
-    A lane's words are distinct, so its next candidate is the least one at or above a floor. Subtracting the floor
-    wraps the taken words to the top, and Hopper has one instruction for a subtraction and a minimum.
+    A thread's words are distinct, so its next candidate is the smallest one at or above a floor. Subtracting the floor
+    makes the words already taken wrap to large numbers. Hopper subtracts and takes a minimum in one instruction.
     """
-    PER_LANE: tl.constexpr = keys.shape[2]
-    tl.static_assert(keys.shape[1] <= PLACE_MASK + 1 and PER_LANE <= PLACE_MASK + 1)
-    lane = tl.arange(0, keys.shape[1]).to(tl.uint32)[None, :, None]
+    PER_THREAD: tl.constexpr = keys.shape[2]
+    tl.static_assert(keys.shape[1] <= PLACE_MASK + 1 and PER_THREAD <= PLACE_MASK + 1)
+    thread = tl.arange(0, keys.shape[1]).to(tl.uint32)[None, :, None]
     distance = tl.minimum(tl.sub(row_max(keys), keys, sanitize_overflow=False).to(tl.uint32, bitcast=True), FAR)
-    words = (distance << PLACE_BITS) + tl.arange(0, PER_LANE).to(tl.uint32)[None, None, :]
+    words = (distance << PLACE_BITS) + tl.arange(0, PER_THREAD).to(tl.uint32)[None, None, :]
     floor = tl.zeros([keys.shape[0], keys.shape[1], 1], tl.uint32)
     winner = tl.zeros([keys.shape[0], 1, 1], tl.uint32)
     places = tl.zeros_like(turns)
     for turn in range(TOPK):
-        # A lane with nothing left offers the largest word, 2**32 - 1.
-        offer = tl.minimum(tl.min(tl.sub(words, floor, sanitize_overflow=False), 2, keep_dims=True), ~floor) + floor
-        winner = tl.min(offer >> PLACE_BITS << PLACE_BITS | lane, 1, keep_dims=True)
-        won = winner & PLACE_MASK == lane
+        above_floor = tl.min(tl.sub(words, floor, sanitize_overflow=False), 2, keep_dims=True)
+        # A thread with nothing left offers the largest word, 2**32 - 1.
+        offer = tl.minimum(above_floor, ~floor) + floor
+        winner = tl.min((offer >> PLACE_BITS << PLACE_BITS) | thread, 1, keep_dims=True)
+        won = (winner & PLACE_MASK) == thread
         floor = tl.where(won, tl.add(offer, 1, sanitize_overflow=False), floor)
-        place = tl.max(tl.where(won, lane * PER_LANE + (offer & PLACE_MASK), 0), 1, keep_dims=True)
+        place = tl.max(tl.where(won, thread * PER_THREAD + (offer & PLACE_MASK), 0), 1, keep_dims=True)
         places = tl.where(turns == turn, place.to(tl.int32), places)
     return places, (winner >> PLACE_BITS).to(tl.int32)
 
 
 @triton.jit
 def best_anywhere(keys: tl.tensor, turns: tl.tensor, TOPK: tl.constexpr) -> tl.tensor:
-    """The same places for any keys, at about four times the instructions."""
+    """The place chosen in each turn, however far apart the keys are. It takes about four times the instructions."""
     every_place = (
         tl.arange(0, keys.shape[1])[None, :, None] * keys.shape[2] + tl.arange(0, keys.shape[2])[None, None, :]
     )

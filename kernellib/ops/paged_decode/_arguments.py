@@ -34,6 +34,7 @@ class Options(NamedTuple):
     soft_cap: float
     scale: float
     value_scale: float
+    may_split: bool
 
 
 def check_call(call: Tensors, options: Options) -> None:

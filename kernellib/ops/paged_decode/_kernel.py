@@ -6,7 +6,7 @@ import triton.language as tl
 from kernellib.ops._merge_splits import EMPTY, PADDING, log_sum_exp, merge_splits
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# What can be wrong with a page, in rising order.
+# The two things that can be wrong with a page number. The larger code is the graver, so a maximum finds the worst.
 NEGATIVE, TOO_LARGE = tl.constexpr(1), tl.constexpr(2)
 PAGES_AT_ONCE = tl.constexpr(1024)
 
@@ -40,7 +40,8 @@ def paged_decode_kernel(
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    # In NHD a token's heads are neighbours in memory, so their programs are neighbours too, and read whole DRAM rows.
+    # In the NHD layout a token's KV heads lie side by side. Their programs are numbered in a row, so that together
+    # they read whole rows of the memory chips.
     PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     program = tl.program_id(0)
     part, kv_head = program % PARTS, (program // PARTS % KV_HEADS).to(tl.int64)
@@ -62,12 +63,12 @@ def paged_decode_kernel(
         peak = tl.full([QUERIES], -1e38, tl.float32)
         totals = tl.zeros([QUERIES, TILE], tl.float32)
         output = tl.zeros([QUERIES, D], tl.float32)
-        # Tiles start at multiples of TILE, so that a lane's position in its page is the same in every pass.
         for tile in range(first // TILE, tl.cdiv(end, TILE)):
             tokens = tile * TILE + tl.arange(0, TILE)
             wanted = (tokens >= first) & (tokens < end)
             page_at = pages_at + tokens // PAGE_SIZE
             page = tl.load(indices_ptr + page_at, wanted & (page_at < pages_end), -1)
+            # If a tile is a whole number of pages, a lane has the same position in its page in every iteration.
             position = (tile * TILE % PAGE_SIZE if TILE % PAGE_SIZE else 0) + tl.arange(0, TILE)
             keys = _load_tile(keys_ptr, KEY_STRIDES, page, position % PAGE_SIZE, n_pages, D)
             values = _load_tile(values_ptr, VALUE_STRIDES, page, position % PAGE_SIZE, n_pages, D)
@@ -107,8 +108,9 @@ def _load_tile(
     n_pages: tl.tensor,
     D: tl.constexpr,
 ) -> tl.tensor:
-    # With 8 heads of 128 in pages of 16, an int32 offset wraps from page 65,536. The two terms are multiplied out,
-    # because Triton 3.6 takes `page * 16 + position` for a multiple of 16, and misaligns its loads.
+    """The keys or the values of a tile of tokens. A token whose page is not in the cache gets zeros."""
+    # With 8 KV heads of 128 in pages of 16, an int32 offset wraps from page 65,536. Each index gets its own stride,
+    # because Triton 3.6 wrongly takes `page * 16 + position` to be a multiple of 16, and then misaligns its loads.
     in_page_ptr = cache_ptr + position.to(tl.int64)[:, None] * STRIDES[1] + tl.arange(0, D)[None, :]
     live = (page >= 0) & (page < n_pages)
     return tl.load(in_page_ptr + page.to(tl.int64)[:, None] * STRIDES[0], live[:, None], 0.0)
@@ -116,7 +118,8 @@ def _load_tile(
 
 @triton.jit
 def _worst_page(indices_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, n_pages: tl.tensor) -> tl.tensor:
-    """A second look at the pages, now in cache. In the main loop this would be a load that is not pipelined."""
+    """0 if all these pages are in the cache, and otherwise NEGATIVE or TOO_LARGE."""
+    # The pages are read a second time, because a test in the main loop would need a load that is not pipelined.
     worst = tl.zeros([PAGES_AT_ONCE], tl.int32)
     for start in range(first, end, PAGES_AT_ONCE):
         at = start + tl.arange(0, PAGES_AT_ONCE)
@@ -127,7 +130,7 @@ def _worst_page(indices_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, n_page
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0 the exponential form cancels, and a large cap would magnify what is left. The series takes over there."""
+    """Near 0 the usual formula loses digits, and a large cap magnifies the loss, so a Taylor series is used there."""
     series = x * (1 - x * x * (1 / 3 - x * x * (2 / 15)))
     return tl.where(tl.abs(x) < 0.125, series, 1 - 2 / (tl.exp(2 * x) + 1))
 
@@ -144,13 +147,12 @@ def merge_segments_kernel(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each head of each request that was cut."""
+    """Each program merges one head of one request that was cut into several segments."""
     row_ptr, head = merges_ptr + 3 * (tl.program_id(0) // HEADS), (tl.program_id(0) % HEADS).to(tl.int64)
     request, slot, n_slots = tl.load(row_ptr).to(tl.int64), tl.load(row_ptr + 1).to(tl.int64), tl.load(row_ptr + 2)
     if n_slots > 0:
-        output, sums = merge_splits(
-            partial_ptr + (slot * HEADS + head) * (D + 1), HEADS * (D + 1), 1, n_slots, D, BLOCK
-        )
+        first_ptr = partial_ptr + (slot * HEADS + head) * (D + 1)
+        output, sums = merge_splits(first_ptr, HEADS * (D + 1), 1, n_slots, D, BLOCK)
         dims = tl.arange(0, D).to(tl.int64)
         tl.store(output_ptr + request * output_strides[0] + head * output_strides[1] + dims * output_strides[2], output)
         if lse_ptr is not None:

@@ -47,7 +47,7 @@ def refuse_lacking(method: str, given: Mapping[str, object], lacking: Lacking) -
     for name, value in given.items():
         if name not in lacking:
             raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
-        is_plain = value is None or isinstance(value, int | str)
+        is_plain = value is None or isinstance(value, int | float | str)
         if not is_plain or value not in lacking[name]:
             shown = f"={value!r}" if is_plain else ""
             raise ValueError(f"{name}{shown} is not supported; leave it at {lacking[name][0]!r}")

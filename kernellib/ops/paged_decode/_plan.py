@@ -4,21 +4,23 @@ from typing import Any
 
 import torch
 
-from kernellib.ops._launch.operation import Operation, Plan, choose_backend, do_nothing
+from kernellib.ops._launch.card import planned_card
+from kernellib.ops._launch.operation import Operation, Plan, do_nothing
 from kernellib.ops._launch.triton_launch import bind
 from kernellib.ops.paged_decode import _arguments, _reference
 from kernellib.ops.paged_decode._arguments import Options, Tensors, token_major
+from kernellib.ops.paged_decode._cute import coverage
 
-# The rows of an `mma`. A larger group of query heads takes several programs.
+# A tensor core instruction multiplies 16 rows. A larger group of query heads is shared among several programs.
 QUERIES = 16
-# A tile of K, and one of V: 64 tokens at D = 128.
+# The size of a tile of keys, and of a tile of values. With D = 128, this is 64 tokens.
 TILE_BYTES = 16 * 1024
 WARPS = 4
-# One tile in flight, and four programs to a Hopper SM. Two tiles and three programs are 1 to 3% slower.
+# These keep one tile in flight, and fit four programs on a Hopper SM. Two tiles and three programs are 1 to 3% slower.
 STAGES, SHARED_BYTES, REGISTERS = 3, 56 * 1024, 128
 # The interpreter plays a small card, so that it too cuts requests.
 INTERPRETED_PROGRAMS = 12
-# The merge then needs 56 registers, and nearly all its programs are resident at once.
+# With this many, the merge needs 56 registers, and nearly all its programs fit on the card at once.
 SLOTS_AT_ONCE = 16
 
 
@@ -27,10 +29,9 @@ def tile_tokens(head_size: int) -> int:
 
 
 def count_workers(device: torch.device, heads: int, kv_heads: int) -> int:
-    """As many as are resident at once, so that all end together. A worker is one program for each KV head."""
+    """As many workers as the card runs at once, so that all end together. A worker has a program for each KV head."""
     programs = INTERPRETED_PROGRAMS
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
+    if card := planned_card(device):
         programs = card.multi_processor_count * (card.shared_memory_per_multiprocessor // SHARED_BYTES)
     return max(1, programs // _programs_per_worker(heads, kv_heads))
 
@@ -89,14 +90,30 @@ def _plan_kernels(call: Tensors, options: Options) -> Plan:
     return run
 
 
+def _for_hopper(tensors: tuple[Any, ...], layout: str) -> coverage.Call:
+    q, keys, values, indices, spans, *_, out, lse = tensors
+    caches = (token_major(keys, layout), token_major(values, layout))
+    return coverage.Call(q, *caches, indices, spans, None, None, None, None, None, out, lse)
+
+
+def _plan_hopper(call: Tensors, options: Options) -> Plan:
+    """The kernel shares out the spans' tokens itself, and needs no other table of the plan."""
+    from kernellib.ops.paged_decode._cute.plan import Settings, plan_launch
+
+    settings = Settings(1, True, -1, options.soft_cap, options.scale, options.value_scale, lse_unit=1.0)
+    launch, _ = plan_launch(_for_hopper(call, options.layout), settings)
+    return lambda *tensors: launch(*_for_hopper(tensors, options.layout), Tensors(*tensors).partial.view(-1))
+
+
 def _plan(call: Tensors, options: Options) -> Plan:
     _arguments.check_call(call, options)
-    backend = choose_backend(call.q.device, fastest="triton")
-    if backend == "cute":
-        raise ValueError("the 'cute' back end has no paged decode kernel; use 'triton' or 'reference'")
+    need = coverage.obstacle(_for_hopper(call, options.layout), 1, options.may_split, call.partial.numel())
+    backend = coverage.choose(call.q.device, need if call.q.numel() else None)
     if backend == "reference":
         return lambda *tensors: _reference.decode(Tensors(*tensors), options)
-    return _plan_kernels(call, options) if call.q.numel() else do_nothing
+    if not call.q.numel():
+        return do_nothing
+    return _plan_hopper(call, options) if backend == "cute" else _plan_kernels(call, options)
 
 
 decode = Operation("paged_decode", Tensors, Options, ("partial", "out", "lse"), _plan, _arguments.check_pages)

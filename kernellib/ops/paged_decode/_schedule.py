@@ -1,19 +1,19 @@
 """Share a ragged batch equally among a fixed number of workers.
 
-The requests are laid end to end, and that line is cut into equal shares, at tile boundaries. A worker's share is a few
-segments, each a stretch of one request. At most one request is cut between two workers, so the partial results and
-the merges are bounded by the number of workers, whatever the batch.
+The requests are laid end to end, and that line is cut into equal shares, at tile boundaries. A worker's share consists
+of segments, each of which is a run of tokens from one request. Each cut falls in at most one request, so the number of
+partial results and of merges is bounded by the number of workers, whatever the batch.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-# A segment's start leaves the pipeline empty for about as long as this many tiles take.
+# While a segment starts, no load is in flight. That costs about as much time as this many tiles.
 START_TILES = 1
 # A smaller share would spend its time on starting and on the merge.
 MIN_SHARE_TILES = 4
-# In place of a slot: the segment is its whole request, and writes the output itself.
+# This stands in place of a slot when the segment is its whole request, and so writes the output itself.
 WHOLE = -1
 
 
@@ -33,34 +33,36 @@ def slots_needed(workers: int) -> int:
 def make_schedule(spans: np.ndarray, workers: int, tile: int, may_split: bool) -> Schedule:
     pages_at, firsts, ends = spans.T
     first_tiles = firsts // tile
-    tiles = -(-ends // tile) - first_tiles
-    # A request takes its start and then its tiles, as stretches of the line.
-    edges = np.concatenate([[0], np.cumsum(START_TILES + tiles)])
-    busy = int(np.clip(edges[-1] // MIN_SHARE_TILES, 1, workers))
-    cuts = np.minimum(np.arange(workers + 1), busy) * edges[-1] // busy
-    owners = np.searchsorted(edges, cuts, "right") - 1
+    # The line is measured in tiles. Each request takes up the cost of its start, and then its own tiles.
+    edges = np.zeros(len(spans) + 1, np.int64)
+    ((ends + (tile - 1 + START_TILES * tile)) // tile - first_tiles).cumsum(out=edges[1:])
+    total = int(edges[-1])
+    busy = min(max(total // MIN_SHARE_TILES, 1), workers)
+    cuts = np.minimum(np.arange(workers + 1), busy) * total // busy
+    starts = edges[edges.searchsorted(cuts, "right") - 1]
     # A cut that would leave a segment with no tile moves back to the start of its request.
-    cuts = np.where((cuts - edges[owners] > START_TILES) & may_split, cuts, edges[owners])
+    is_inside = cuts - starts > (START_TILES if may_split else total)
+    cuts = np.where(is_inside, cuts, starts)
 
-    points = np.union1d(edges, cuts)
-    request = np.searchsorted(edges, points[:-1], "right") - 1
-    first, end = (
-        np.clip((first_tiles[request] + at - edges[request] - START_TILES) * tile, firsts[request], ends[request])
-        for at in (points[:-1], points[1:])
-    )
-    pieces = np.bincount(request, minlength=len(spans))
+    points = np.concatenate([edges, cuts[is_inside]])
+    points.sort()
+    request = edges.searchsorted(points[:-1], "right") - 1
+    origins = (first_tiles - edges[:-1] - START_TILES)[request]
+    first = np.maximum((origins + points[:-1]) * tile, firsts[request])
+    end = np.minimum((origins + points[1:]) * tile, ends[request])
+    pieces = np.bincount(request)
     is_part = pieces[request] > 1
-    slot = np.where(is_part, np.cumsum(is_part) - 1, WHOLE)
-    (split,) = np.nonzero(pieces > 1)
-    share_edges = np.searchsorted(points, cuts)
+    slot = np.where(is_part, is_part.cumsum() - 1, WHOLE)
+    (split,) = (pieces > 1).nonzero()
+    share_edges, slots = points.searchsorted(cuts), pieces[split]
     return Schedule(
         _table(workers, share_edges[:-1], share_edges[1:]),
         _table(len(spans) + workers, request, pages_at[request], first, end, slot),
-        _table(workers, split, np.cumsum(pieces[split]) - pieces[split], pieces[split]),
+        _table(workers, split, slots.cumsum() - slots, slots),
     )
 
 
 def _table(rows: int, *columns: np.ndarray) -> np.ndarray:
     table = np.zeros((rows, len(columns)), np.int32)
-    table[: len(columns[0])] = np.stack(columns, 1)
+    table.T[:, : len(columns[0])] = columns
     return table

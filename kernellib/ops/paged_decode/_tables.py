@@ -63,12 +63,14 @@ class Tables:
             self._memory = torch.zeros(self._starts[-1], dtype=torch.int32, device=device)
             starts = zip(self._starts, shapes, strict=False)
             self.views = [self._memory[at : at + math.prod(shape)].view(shape) for at, shape in starts]
+        self._staged = np.zeros(self._starts[-1], np.int32)
 
     def fill(self, arrays: list[np.ndarray]) -> None:
-        staged = np.zeros(self._starts[-1], np.int32)
+        """The last array may be shorter than its shape, and the rest of it is not copied."""
         for at, array in zip(self._starts, arrays, strict=False):
-            staged[at : at + array.size] = array.ravel()
-        self._memory.copy_(torch.from_numpy(staged))
+            self._staged[at : at + array.size] = array.ravel()
+        used = self._starts[-2] + arrays[-1].size
+        self._memory[:used].copy_(torch.from_numpy(self._staged[:used]))
 
 
 def check_workspace(workspace: Tensor) -> None:

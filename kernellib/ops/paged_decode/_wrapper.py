@@ -142,21 +142,25 @@ class BatchDecodeWithPagedKVCacheWrapper:
         device = self._workspace.device
         workers = _plan.count_workers(device, settings.num_qo_heads, settings.num_kv_heads)
         partial_shape = (_schedule.slots_needed(workers), settings.num_qo_heads, settings.head_dim + 1)
-        self._partial = _tables.carve_partial(self._workspace, partial_shape)
+        if self._settings is None or self._partial.shape != partial_shape:
+            self._partial: Tensor = _tables.carve_partial(self._workspace, partial_shape)
         spans = table.spans(settings.page_size, window_left)
         arrays = [spans, *_schedule.make_schedule(spans, workers, _plan.tile_tokens(settings.head_dim), may_split)]
         shapes = [array.shape for array in arrays]
         if self._buffers is None:
             # Room for a power of two, so that growing requests keep the layouts that `run` was planned for.
-            arrays, shapes = [table.indices, *arrays], [(1 << len(table.indices).bit_length(),), *shapes]
+            arrays, shapes = [*arrays, table.indices], [*shapes, (1 << len(table.indices).bit_length(),)]
         if self._tables is None or self._tables.shapes != shapes:
             self._tables = _tables.Tables(shapes, device)
         self._tables.fill(arrays)
-        self._planned = self._tables.views
-        if self._buffers is not None:
+        views = self._tables.views
+        if self._buffers is None:
+            self._planned = [views[-1], *views[:-1]]
+        else:
             self._buffers.fill(table)
-            self._planned = [self._buffers.indices, *self._planned]
+            self._planned = [self._buffers.indices, *views]
         self._settings, self._window_left, self._top_page = settings, window_left, table.top_page()
+        self._may_split = may_split
 
     def run(
         self,
@@ -197,6 +201,7 @@ class BatchDecodeWithPagedKVCacheWrapper:
                 f"paged_kv_cache has {keys.shape[0]} pages; expected more, since indices names page {self._top_page}"
             )
         scale *= number("q_scale", q_scale, 1.0) * number("k_scale", k_scale, 1.0)
+        value_scale = number("v_scale", v_scale, 1.0)
         if out is None:
             out = torch.empty_like(q, memory_format=torch.contiguous_format)
         if lse is None and return_lse:
@@ -204,7 +209,7 @@ class BatchDecodeWithPagedKVCacheWrapper:
         sizes = (heads, kv_heads, head_size, page_size)
         _plan.decode(
             (q, keys, values, *self._planned, self._partial, out, lse),
-            (self._layout, *sizes, dtype == torch.bfloat16, soft_cap, scale, number("v_scale", v_scale, 1.0)),
+            (self._layout, *sizes, dtype == torch.bfloat16, soft_cap, scale, value_scale, self._may_split),
         )
         return (out, lse) if return_lse else out
 

@@ -1,4 +1,4 @@
-"""What a sampling call is made of, and its checks."""
+"""The arguments of a sampling call, and the checks on them."""
 
 import math
 from numbers import Real
@@ -58,7 +58,7 @@ class RewriteOptions(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    """Each counts where the tensor of the same name is missing."""
+    """The parameters as Python numbers. Each is used only if the call has no tensor for that parameter."""
 
     temperature_number: float
     top_k_number: int
@@ -73,7 +73,7 @@ def values_name(is_logits: bool) -> str:
 
 
 def split_filters(temperature: Any, top_k: Any, top_p: Any, min_p: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """The four parameters as tensors or None, and as numbers. Only the numbers are checked here, at every call."""
+    """Return the four parameters as tensors or None, and as numbers. The numbers are checked here, at every call."""
     temperatures = top_ks = top_ps = min_ps = None
     if type(temperature) is not float:
         temperatures, temperature = _split("temperature", temperature)
@@ -108,7 +108,7 @@ def _whole(name: str, value: Any) -> int:
 
 
 def split_seed(seed: Any, offset: Any) -> tuple[tuple[Any, Any], tuple[int, int]]:
-    is_tensor = type(seed) is not int and isinstance(seed, Tensor)  # `isinstance` is slow to say no.
+    is_tensor = type(seed) is not int and isinstance(seed, Tensor)  # `isinstance` is slow when it fails.
     if offset is not None and is_tensor != isinstance(offset, Tensor):
         kinds = f"seed is a {type(seed).__name__} and offset a {type(offset).__name__}"
         raise ValueError(f"{kinds}; expected two ints or two tensors")
@@ -157,7 +157,7 @@ def check_draw(call: DrawTensors, options: DrawOptions) -> None:
 
 
 def check_contents(call: DrawTensors | RewriteTensors, options: object) -> None:
-    """Per-row values get the ranges that numbers always have."""
+    """Check each row's parameters against the same ranges as Python numbers, and `indices` against the rows."""
     in_range = {
         "temperature": lambda values: (values >= 0) & values.isfinite(),
         "top_p": lambda values: (values > 0) & (values <= 1),

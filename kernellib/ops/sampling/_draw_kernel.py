@@ -1,4 +1,4 @@
-"""Draw a token from a summarised row, and draw again among likelier ones for as long as a filter refuses it."""
+"""Draw a token from a summarised row. While a filter refuses it, draw again among the likelier tokens."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import triton.language as tl
 
 from kernellib.ops._launch.early import wait_for_previous
 from kernellib.ops.sampling._cut import budget_of, exact_cut, min_p_cut, rough_top_k_cut
+from kernellib.ops.sampling._huge import HUGE, sum_again_if_huge, weigh_safely
 from kernellib.ops.sampling._propose_kernel import first_kept, load_proposals
 from kernellib.ops.sampling._random import pick, uniforms, word_of
 from kernellib.ops.sampling._rows import (
@@ -18,18 +19,14 @@ from kernellib.ops.sampling._rows import (
     parameter,
     row_of,
     scale_of,
-    sweep,
     top_k_of,
-    weigh,
 )
 from kernellib.ops.sampling._shortlist import cut_among, draw_among, gather
-
-# Stands for infinity. Against infinity itself, LLVM tests the float's bits with a wrap, which the auditor must doubt.
-MAX_TOTAL = tl.constexpr(3e38)
+from kernellib.ops.sampling._sweep import sweep
 
 
 class Filters(NamedTuple):
-    """One row's. A `top_k` of the vocabulary's size, a `top_p` of 1 and a `min_p` of 0 keep every token."""
+    """One row's filters. A `top_k` of the vocabulary's size, a `top_p` of 1 and a `min_p` of 0 keep every token."""
 
     top_k: tl.tensor
     top_p: tl.tensor
@@ -41,9 +38,9 @@ class Filters(NamedTuple):
 def pick_token(
     row: Row, tokens: tl.tensor, wanted: tl.tensor, pivot: tl.tensor, uniform: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """One of `tokens` that is above `pivot`: its place among them, and its value."""
+    """Draw one of the `tokens` that are above `pivot`. Return its place among them, and its value."""
     values = load_tokens(row, tokens, wanted, SHAPE)
-    place = pick(tl.where(values > pivot, weigh(values, row.top, row.scale, SHAPE), 0.0), uniform)
+    place = pick(tl.where(values > pivot, weigh_safely(values, row.top, row.scale, SHAPE), 0.0), uniform)
     return place, tl.max(tl.where(tl.arange(0, tokens.shape[0]) == place, values, -INFINITY))
 
 
@@ -58,8 +55,8 @@ def draw(
     stream: tl.tuple,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """A token above `pivot` that has fewer than `k` tokens, and less mass than `budget`, above it."""
-    # The summary has the masses for a first draw: pick a block, then a token in it. Greedy takes the first of both.
+    """Draw among the tokens above `pivot` that have fewer than `k` tokens, and less mass than `budget`, above them."""
+    # The first draw picks a block by its mass, and then a token in it. A greedy draw takes the first with any weight.
     attempt = tl.zeros([], tl.int32)
     first, second = uniforms(stream, attempt)
     start = pick(tl.where(row.maxima > pivot, masses, 0.0), tl.where(is_greedy, 0.0, first)) * SHAPE.block
@@ -68,11 +65,12 @@ def draw(
     token, pivot = tl.where(is_greedy | (value > pivot), start + column, -1), tl.maximum(pivot, value)
     is_kept = is_greedy | ((token >= 0) & (k == row.vocabulary) & (budget == INFINITY))
     while not is_kept:
-        # One sweep both tests the token, whose value is the pivot, and prepares the next draw.
+        # The pivot is now the token's value, so one sweep both tests the token and prepares the next draw.
         columns, count, _, _ = sweep(row, pivot, SHAPE)
         fits = tl.sum(columns) < budget
         is_kept = (token >= 0) & (count < k) & fits
         if not is_kept:
+            # Pick a column by its mass above the pivot, and then a block within that column.
             attempt += 1
             first, second = uniforms(stream, attempt)
             column = pick(columns, first)
@@ -93,12 +91,12 @@ def draw_filtered(
     TOP_K_FIRST: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """A token that every filter keeps: from the shortlist or the proposals if they have one, or else from `draw`."""
+    """Draw a token that every filter keeps. It comes from the shortlist, from the proposals, or else from `draw`."""
     k, top_p, min_p, is_greedy = filters
     token, pivot, min_p_pivot, is_drawn = -1, nothing(SHAPE), min_p_cut(row, min_p, SHAPE), False
     if k < row.vocabulary:
         pivot = rough_top_k_cut(row, k, SHAPE)
-    # Only here is the exact cut needed: top-p is a share of the mass that top-k keeps.
+    # Only this case needs the exact cut, because top-p is then a share of the mass that top-k keeps.
     if TOP_K_FIRST and (k < row.vocabulary) & (top_p < 1):
         if 2 * k <= SHAPE.shortlist:
             tokens, values, is_drawn = gather(row, pivot, SHAPE)
@@ -110,7 +108,9 @@ def draw_filtered(
     budget = budget_of(top_p, total if TOP_K_FIRST or SHAPE.is_logits else 1.0)
     pivot = tl.maximum(pivot, min_p_pivot)
     if proposals is not None:
-        token = tl.where(is_greedy, -1, first_kept(proposals, pivot, budget))
+        # The proposals were drawn from the summary's masses, which may have overflowed in a row of huge probabilities.
+        is_ignored = is_greedy if SHAPE.is_logits else row.top > HUGE
+        token = tl.where(is_ignored, -1, first_kept(proposals, pivot, budget))
         is_drawn = token >= 0
     if not is_drawn:
         token = draw(row, masses, pivot, k, budget, is_greedy, stream, SHAPE)
@@ -147,9 +147,10 @@ def draw_kernel(
     SHAPE: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
+    """Each program draws one output's token, or several in turn if there are more outputs than programs."""
     program, n_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, SHAPE.block)
     wait_for_previous(EARLY_LAUNCH)
-    # A real loop keeps some 70 more registers alive, which spill.
+    # With a program for each output, the loop is compiled away. A real loop needs some 70 more registers, which spill.
     for step in range(1 if PROGRAM_EACH else (n_outputs - 1 - tl.program_id(0)) // tl.num_programs(0) + 1):
         output = program + step * tl.num_programs(0).to(tl.int64)
         index, token = row_of(indices_ptr, output, STRIDES.indices), -1
@@ -167,6 +168,7 @@ def draw_kernel(
                 top,
                 scale,
             )
+            masses = sum_again_if_huge(row, masses, 0.0, SHAPE.block, 1, SHAPE)
             is_greedy = not (row_temperature > 0)
             filters = Filters(
                 tl.where(is_greedy, vocabulary, top_k_of(top_k, index, vocabulary, STRIDES.top_k)),
@@ -180,7 +182,7 @@ def draw_kernel(
                 output,
             )
             total = tl.sum(masses)
-            if (total > 0) & (total < MAX_TOTAL):
+            if total > 0:
                 token = draw_filtered(row, masses, total, filters, proposals, stream, TOP_K_FIRST, SHAPE)
         tl.store(tokens_ptr + output, tl.maximum(token, 0))
         if valid_ptr is not None:

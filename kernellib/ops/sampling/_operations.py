@@ -74,7 +74,7 @@ def rewrite(
 
 
 def _fresh_seed(values: Tensor, generator: torch.Generator | None, offset: Seed) -> Tensor:
-    """Drawn on the device by torch, which moves a generator on at each replay of a CUDA graph."""
+    """Draw a seed on the device with torch, which advances its generator at each replay of a CUDA graph."""
     if offset is not None:
         raise ValueError("offset came without seed; expected both, seed alone, or neither")
     if generator is None:

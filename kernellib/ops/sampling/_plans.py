@@ -1,4 +1,4 @@
-"""Cut a row into blocks, and chain the summary with the kernel that draws, or with the two that rewrite."""
+"""Divide a row into blocks, and chain the summary with the kernel that draws, or with the two that rewrite."""
 
 import math
 from typing import Any, NamedTuple
@@ -22,19 +22,19 @@ MIN_BLOCK, MAX_BLOCKS = 128, 1024
 CACHE_LINE_BYTES = 128
 # The tokens for each program of the kernels that stream whole rows: 32 for each thread of four warps.
 CHUNK_TOKENS = 4096
-# A sweep's tile takes the live blocks of a top-k of 50 in one go.
+# One tile of a sweep holds all the blocks that a top-k of 50 needs.
 SWEEP_TOKENS, SWEEP_WARPS = 16_384, 8
-# With this cap two programs share an SM, and 256 rows run at once on Hopper's 132.
+# With this many registers a thread, two programs share an SM, so 256 rows run at once on Hopper's 132 SMs.
 SWEEP_REGISTERS = 128
 SLICE_TOKENS, SLICE_WARPS = 8192, 4
-# Enough to fill Hopper's 132 SMs. Each further program would only repeat the proposals' draw.
+# This many programs fill Hopper's 132 SMs. Each further program would only repeat the draw of the proposals.
 PROPOSING_PROGRAMS = 528
 # A top-k of 50 leaves 60 to 130 tokens above the rough pivot, on a real model's logits.
 SHORTLIST = 256
 
 
 class Strides(NamedTuple):
-    """Of the 1-D arguments. None marks a number, and 0 one value for all."""
+    """The strides of the 1-D arguments. None marks a Python number, and 0 a tensor with one value for all."""
 
     temperature: int | None
     top_k: int | None
@@ -90,7 +90,10 @@ def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
 
 
 def _plan_proposals(call: DrawTensors, options: DrawOptions, fixed: dict[str, Any]) -> tuple[int, Plan]:
-    """The slices of a row, and what returns the proposals. There are none if they would pass a quarter of the input."""
+    """Return the number of slices in a row, and a launcher that returns the proposals.
+
+    There are no proposals if they would take more than a quarter of the input's memory.
+    """
     shape, outputs = shape_of(call.values, options.is_logits, SLICE_TOKENS, SLICE_WARPS), len(call.tokens)
     tiles = triton.cdiv(call.values.shape[1], shape.depth * shape.across * shape.block)
     slices = max(1, min(tiles, MAX_SLICES.value, PROPOSING_PROGRAMS // outputs))
@@ -132,7 +135,7 @@ def _plan_summary(call: DrawTensors | RewriteTensors, shape: Shape, spreads_nan:
     rows, vocabulary = call.values.shape
     size = (rows, 2, triton.cdiv(vocabulary, shape.block))
     line = CACHE_LINE_BYTES // call.values.itemsize
-    # It lets the next kernel start early, but does not itself overlap the caller's.
+    # The summary lets the next kernel start early, but does not itself overlap the caller's previous kernel.
     early = launch_early(call.values.device) | {"launch_pdl": False}
     launch = _bind_to_chunks(summarise_kernel, call, shape, SPREADS_NAN=spreads_nan, LINE=line, **early)
 

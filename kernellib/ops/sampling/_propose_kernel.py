@@ -1,6 +1,6 @@
-"""For top-p alone: draw a few tokens, and weigh what lies above each, with many programs to a row.
+"""For top-p without top-k: draw a few tokens, and add up the mass above each, with many programs to a row.
 
-On a flat row that takes every token, which is too much for the one program that `draw_kernel` has.
+On a flat row that sum reads every token, which is too slow for the one program that `draw_kernel` gives a row.
 """
 
 import triton
@@ -20,7 +20,7 @@ from kernellib.ops.sampling._rows import (
     weigh,
 )
 
-# Top-p 0.9 refuses them all once in 10,000 rows.
+# Top-p 0.9 refuses at most one proposal in 10, so it refuses all four in at most one row in 10,000.
 PROPOSALS = tl.constexpr(4)
 # An output's proposals are rows of floats: the tokens, their values, and then the mass above them in each slice.
 HEADER_ROWS = tl.constexpr(2)
@@ -46,6 +46,7 @@ def propose_kernel(
     SHAPE: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
+    """Each program draws an output's proposals, and adds up the mass above them in one slice of the row."""
     output, part = (tl.program_id(0) // n_slices).to(tl.int64), tl.program_id(0) % n_slices
     n_blocks = tl.cdiv(vocabulary, SHAPE.block)
     wait_for_previous(EARLY_LAUNCH)
@@ -78,14 +79,15 @@ def propose_kernel(
 def _mass_above(
     row: Row, maxima_ptr: tl.tensor, pivots: tl.tensor, part: tl.tensor, n_slices: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
-    """The slices take the row's tiles in turn. A block with nothing above any pivot is not read."""
+    """Return this slice's mass above each pivot. The slices take the row's tiles in turn."""
     TILE: tl.constexpr = SHAPE.depth * SHAPE.across
     n_blocks, lowest = tl.cdiv(row.vocabulary, SHAPE.block), tl.min(pivots)
     mass = tl.zeros([PROPOSALS, SHAPE.across * SHAPE.block], tl.float32)
     for first in tl.range(part * TILE, n_blocks, n_slices * TILE, num_stages=1):
         blocks = first + tl.arange(0, TILE)[:, None]
-        is_live = tl.load(maxima_ptr + blocks, blocks < n_blocks, other=-INFINITY) > lowest
-        values = load_tokens(row, blocks * SHAPE.block + tl.arange(0, SHAPE.block)[None, :], is_live, SHAPE)
+        # A block with nothing above any pivot is not read.
+        is_needed = tl.load(maxima_ptr + blocks, blocks < n_blocks, other=-INFINITY) > lowest
+        values = load_tokens(row, blocks * SHAPE.block + tl.arange(0, SHAPE.block)[None, :], is_needed, SHAPE)
         values = tl.reshape(values, [1, SHAPE.depth, SHAPE.across * SHAPE.block])
         mass += tl.sum(tl.where(values > pivots[:, None, None], weigh(values, row.top, row.scale, SHAPE), 0.0), 1)
     return tl.sum(mass, 1)
@@ -93,7 +95,7 @@ def _mass_above(
 
 @triton.jit
 def load_proposals(proposals_ptr: tl.tensor, output: tl.tensor, n_slices: tl.tensor) -> tl.tuple:
-    """The tokens, their values, and the mass above each."""
+    """Return the proposed tokens, their values, and the mass above each, summed over the slices."""
     proposals_ptr += output * ((HEADER_ROWS + n_slices) * PROPOSALS) + tl.arange(0, PROPOSALS)
     parts = tl.arange(0, MAX_SLICES)[:, None]
     masses = tl.load(proposals_ptr[None, :] + (HEADER_ROWS + parts) * PROPOSALS, parts < n_slices, other=0.0)
@@ -102,9 +104,9 @@ def load_proposals(proposals_ptr: tl.tensor, output: tl.tensor, n_slices: tl.ten
 
 @triton.jit
 def first_kept(proposals: tl.tuple, pivot: tl.tensor, budget: tl.tensor) -> tl.tensor:
-    """The first token above `pivot` with less than `budget` above it, or -1."""
+    """Return the first proposal above `pivot` that has less mass than `budget` above it, or -1 if there is none."""
     tokens, values, masses = proposals
-    # A token is below 2^22, so one exact float holds both it and its turn.
+    # A token is below 2^22, so one float holds both the token and its place among the proposals exactly.
     TURN: tl.constexpr = 2**22
     turns = (tl.arange(0, PROPOSALS) * TURN).to(tl.float32)
     best = tl.min(tl.where((values > pivot) & (masses < budget), turns + tokens, INFINITY))

@@ -27,7 +27,7 @@ def kept(values: Tensor, probs: Tensor, top_k: Tensor, top_p: Tensor, min_p: Ten
 
 
 def softmax(logits: Tensor, temperature: Tensor) -> Tensor:
-    """Its limit where it has none: at temperature 0, and for logits of +inf, the largest share everything."""
+    """At temperature 0, and in a row with a logit of +inf, the largest logits share all the mass."""
     top = logits.amax(-1, keepdim=True)
     scaled = torch.where(temperature > 0, (logits - top) / temperature.clamp(max=1e30), -torch.inf)
     return torch.where((logits == top) & (top > -torch.inf), 0, scaled).softmax(-1)
@@ -44,7 +44,7 @@ def draw(call: DrawTensors, options: DrawOptions, numbers: Numbers) -> None:
     call.tokens.zero_()
     valid = torch.zeros_like(rows, dtype=torch.bool)
     for row, total in enumerate(ends[:, -1].tolist()):
-        if 0 < total < torch.inf:
+        if total > 0:
             outputs = rows == row
             call.tokens[outputs] = torch.searchsorted(ends[row], (1 - uniforms[outputs]) * total).to(call.tokens)
             valid |= outputs
@@ -63,14 +63,17 @@ def rewrite(call: RewriteTensors, options: RewriteOptions, numbers: Numbers) -> 
         call.output.copy_(values.where(keep, -torch.inf))
     else:
         probs = probs.where(keep, 0)
-        call.output.copy_(probs / probs.sum(-1, keepdim=True).clamp(min=1e-8))
+        call.output.copy_(probs / probs.sum(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny))
 
 
 def _drawable(given: Tensor, temperature: Tensor, is_logits: bool) -> tuple[Tensor, Tensor]:
-    """The values, with NaN and negative probabilities made impossible, and the probabilities."""
+    """Return the values, with NaN and negative probabilities made impossible, and the probabilities."""
     nothing = -torch.inf if is_logits else 0
     values = given.detach().double().where(given > nothing, nothing).contiguous()
-    return values, softmax(values, temperature).nan_to_num(0) if is_logits else values
+    if is_logits:
+        return values, softmax(values, temperature).nan_to_num(0)
+    # Probabilities of +inf share all the mass, as logits of +inf do.
+    return values, torch.where(values.isinf().any(-1, keepdim=True), values.isinf(), values)
 
 
 def _parameters(call: DrawTensors | RewriteTensors, numbers: Numbers) -> list[Tensor]:

@@ -4,12 +4,14 @@ import triton
 import triton.language as tl
 
 from kernellib.ops.sampling._cut import budget_of, exact_cut, rough_top_k_cut
+from kernellib.ops.sampling._huge import sum_again_if_huge, weigh_safely
 from kernellib.ops.sampling._rows import INFINITY, Row, load_summary, nothing, parameter, scale_of, top_k_of, weigh
 from kernellib.ops.sampling._shortlist import cut_among, gather
 
-# For each row: the pivot, the largest value, and the mass that is kept.
+# `cut_kernel` writes three floats for each row: the cut, the largest value, and the mass that is kept.
 CUT_SIZE = tl.constexpr(3)
-LEAST_KEPT_MASS = tl.constexpr(1e-8)
+# The smallest normal fp32 number, whose reciprocal is finite.
+LEAST_KEPT_MASS = tl.constexpr(2.0**-126)
 
 
 @triton.jit(do_not_specialize=["temperature", "top_k", "top_p"])
@@ -26,11 +28,13 @@ def cut_kernel(
     STRIDES: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> None:
+    """Each program finds the cut of one row, for top-k or for top-p."""
     index, n_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, SHAPE.block)
     scale = scale_of(parameter(temperature, index, STRIDES.temperature))
     maxima, top, masses = load_summary(summary_ptr + index * (2 * n_blocks), vocabulary, scale, SHAPE)
     lists_ptr += index * (n_blocks + SHAPE.shortlist)
     row = Row(values_ptr + index * strides[0], strides[1], vocabulary, lists_ptr, maxima, top, scale)
+    masses = sum_again_if_huge(row, masses, 0.0, SHAPE.block, 1, SHAPE)
     k = top_k_of(top_k, index, vocabulary, STRIDES.top_k)
     budget = budget_of(tl.cast(parameter(top_p, index, STRIDES.top_p), tl.float32), 1.0)
     pivot, total = nothing(SHAPE), tl.sum(masses)
@@ -42,8 +46,8 @@ def cut_kernel(
                 _, values, is_cut = gather(row, pivot, SHAPE)
                 if is_cut:
                     pivot, total = cut_among(row, values, k, 1.0, SHAPE)
-        elif total < INFINITY:
-            # Tokens this small cannot add up to the mass that top-p drops.
+        else:
+            # Tokens this small add up to at most half of the mass that top-p drops, so none of them is kept.
             pivot = (total - budget) / 2 / vocabulary
         if not is_cut:
             pivot, total = exact_cut(row, pivot, k, budget, SHAPE)
@@ -67,6 +71,7 @@ def rewrite_kernel(
     SHAPE: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
+    """Each program writes `CHUNK` blocks of one row of the result."""
     n_blocks = tl.cdiv(vocabulary, SHAPE.block)
     n_chunks = tl.cdiv(n_blocks, CHUNK)
     row = (tl.program_id(0) // n_chunks).to(tl.int64)
@@ -86,5 +91,6 @@ def rewrite_kernel(
     elif RESULT == "mask":
         values = tl.where(values > pivot, values, -INFINITY)
     else:
-        values = tl.where(values > pivot, values * (1 / tl.maximum(total, LEAST_KEPT_MASS)), 0.0)
+        weights = weigh_safely(values, top, 1.0, SHAPE)
+        values = tl.where(values > pivot, weights * (1 / tl.maximum(total, LEAST_KEPT_MASS)), 0.0)
     tl.store(output_ptr + row * vocabulary + tokens, values, tokens < vocabulary)

@@ -8,7 +8,7 @@ from kernellib.ops.turboquant._order import coordinate_of_column, token_of_row
 from kernellib.ops.turboquant._unpack import load_keys, load_table, load_values
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# What can be wrong with a page, in rising order.
+# The two things that can be wrong with a page number. The larger code is the graver, so a maximum finds the worst.
 NEGATIVE, TOO_LARGE = tl.constexpr(1), tl.constexpr(2)
 
 
@@ -24,6 +24,7 @@ def rotate_queries_kernel(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Each program computes one BLOCK x BLOCK square of the product of the queries and the rotation."""
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
     columns = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     dims = tl.arange(0, D).to(tl.int64)
@@ -72,7 +73,8 @@ def turboquant_decode_kernel(
     TILE: tl.constexpr,
     MIN_SPLIT: tl.constexpr,
 ) -> None:
-    # A token's heads are neighbours in memory, so their programs run together and share its sectors in L2.
+    # A token's KV heads lie side by side. Their programs are numbered in a row, so that they run at the same time
+    # and find each other's bytes in the L2 cache.
     PARTS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
     program = tl.program_id(0)
     part, kv_head = program % PARTS, (program // PARTS % KV_HEADS).to(tl.int64)
@@ -107,7 +109,7 @@ def turboquant_decode_kernel(
         lower = load_table(centroids_ptr, centroid_stride, 0)
         tables = (lower, load_table(centroids_ptr, centroid_stride, 8) if KEY_BITS == 4 else lower)
 
-    # Tokens are rows and query heads are columns, because `mma` needs 16 rows but only 8 columns.
+    # Tokens are rows and query heads are columns, because the tensor cores need 16 rows but only 8 columns.
     peak = tl.full([QUERIES], -1e38, tl.float32)
     totals = tl.zeros([TILE, QUERIES], tl.float32)
     output = tl.zeros([D, QUERIES], tl.float32)
@@ -119,9 +121,8 @@ def turboquant_decode_kernel(
         tokens = start + rows
         page, next_page = next_page, _load_pages(table_ptr, page_stride, tokens + TILE, end, BLOCK_SIZE)
         live = (tokens < end) & (page >= 0) & (page < n_blocks)
-        worst_page = tl.maximum(
-            worst_page, tl.where(live | (tokens >= end), 0, tl.where(page < 0, NEGATIVE, TOO_LARGE))
-        )
+        mistake = tl.where(live | (tokens >= end), 0, tl.where(page < 0, NEGATIVE, TOO_LARGE))
+        worst_page = tl.maximum(worst_page, mistake)
         token_at = page.to(tl.int64) * cache_strides[0] + (tokens % BLOCK_SIZE).to(tl.int64) * cache_strides[1]
         token_ptr = cache_ptr + token_at * WIDTH
         keys, norms = load_keys(token_ptr, keys_at, live, tables, D, KEY_BITS, WIDTH, NORM_CORRECTION)
@@ -136,9 +137,8 @@ def turboquant_decode_kernel(
 
     total = tl.sum(totals, 0)
     value_dims = coordinate_of_column(values_at, D, VALUE_BITS, False, WIDTH).to(tl.int64)
-    tl.store(
-        partial_ptr[None, :] + value_dims[:, None] * partial_strides[3], output / total[None, :], in_group[None, :]
-    )
+    output_ptr = partial_ptr[None, :] + value_dims[:, None] * partial_strides[3]
+    tl.store(output_ptr, output / total[None, :], in_group[None, :])
     worst = tl.max(worst_page)
     lse = tl.where(worst == 0, (peak + tl.log2(total)) / LOG2_E, tl.where(worst == NEGATIVE, PADDING, float("nan")))
     tl.store(lse_ptr, lse, in_group)

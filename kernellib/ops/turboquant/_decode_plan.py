@@ -8,6 +8,7 @@ import triton
 from torch import Tensor
 
 from kernellib.ops._checks import check_grid
+from kernellib.ops._launch.card import planned_card
 from kernellib.ops._launch.operation import VECTOR_BYTES, Plan
 from kernellib.ops._launch.triton_launch import bind
 from kernellib.ops._merge_splits import plan_merge
@@ -16,9 +17,9 @@ from kernellib.ops.turboquant._decode_kernel import rotate_queries_kernel, turbo
 from kernellib.ops.turboquant._format import SlotFormat
 
 ROTATION_BLOCK = 16
-# 16 tokens for each warp: with more, Triton passes the tile through shared memory two bytes at a time.
+# Each warp gets 16 tokens. With more, Triton passes the tile through shared memory two bytes at a time.
 TILE, WARPS = 64, 4
-# Four programs fit an SM with this many registers. Larger tiles would spill, so they get no cap.
+# Four programs fit on an SM with this many registers. Larger tiles would spill, so they get no cap.
 REGISTERS = 128
 # Four rounds of programs even out requests of unequal length; eight cost 3% more (H200, 64 requests of 4k).
 PROGRAMS_PER_SM = 16
@@ -27,7 +28,7 @@ MIN_SPLIT = 128
 
 
 def load_width(cache: Tensor) -> int:
-    """The widest load that is aligned alike in every token, and whose window ends inside the token's heads."""
+    """The largest power of two, up to 16 bytes, on whose multiples the slots of every token start and end."""
     _, _, kv_heads, slot_bytes = cache.shape
     token_bytes = (kv_heads - 1) * cache.stride(2) + slot_bytes
     return math.gcd(VECTOR_BYTES, cache.data_ptr(), *cache.stride()[:2], token_bytes)
@@ -40,20 +41,21 @@ def plan(call: DecodeTensors, options: DecodeOptions, slot: SlotFormat) -> Plan:
     queries = 8 if heads // kv_heads <= 8 else 16
     width = load_width(call.kv_cache)
     programs_per_split = batch * kv_heads * triton.cdiv(heads // kv_heads, queries)
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+    card = planned_card(device)
+    processors = card.multi_processor_count if card else 1
     n_splits = max(1, min(options.max_splits, processors * PROGRAMS_PER_SM // programs_per_split))
     check_grid("query", max(programs_per_split * n_splits, batch * heads))
 
     partial_shape = (batch, heads, n_splits, head_size + 1)
     partial = torch.empty(partial_shape, device="meta") if call.partial is None else call.partial
-    rotate = None if call.rotation is None else _plan_rotation(call.query, call.rotation)
+    rotate = None if call.rotation is None else plan_rotation(call.query, call.rotation)
     block_stride, token_stride, head_stride, _ = call.kv_cache.stride()
     attend = bind(
         turboquant_decode_kernel,
         device,
         (programs_per_split * n_splits,),
         query_strides=(heads * head_size, head_size, 1) if rotate else call.query.stride(),
-        # In units of the width, which tells Triton that every token is aligned to it.
+        # The first two count in units of the width. The kernel multiplies it back in, so Triton sees the alignment.
         cache_strides=(block_stride // width, token_stride // width, head_stride),
         partial_strides=partial.stride(),
         table_stride=call.block_table.stride(0),
@@ -96,7 +98,7 @@ def plan(call: DecodeTensors, options: DecodeOptions, slot: SlotFormat) -> Plan:
     return run
 
 
-def _plan_rotation(query: Tensor, rotation: Tensor) -> Plan:
+def plan_rotation(query: Tensor, rotation: Tensor) -> Plan:
     batch, heads, head_size = query.shape
     return bind(
         rotate_queries_kernel,

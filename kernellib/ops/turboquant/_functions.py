@@ -8,8 +8,10 @@ from torch import Tensor
 
 from kernellib.ops._checks import check_is_tensor
 from kernellib.ops._launch.operation import Operation, Plan, choose_backend, do_nothing
+from kernellib.ops._modes import Backend
 from kernellib.ops.turboquant import _arguments, _reference
 from kernellib.ops.turboquant._arguments import DecodeOptions, DecodeTensors, StoreOptions, StoreTensors
+from kernellib.ops.turboquant._cute import coverage
 from kernellib.ops.turboquant._format import SlotFormat
 
 
@@ -75,7 +77,8 @@ def triton_turboquant_decode_attention(
         lse_buf: fp32 [>= B, >= Hq]; gets the natural log-sum-exp of the scores.
         buf_holder: a buffer that is missing or does not fit is allocated, and kept on this object as `_tq_mid_o_buf`,
             `_tq_output_buf` or `_tq_lse_buf`. Without a holder, a buffer that does not fit raises ValueError.
-        max_num_kv_splits: the most programs that share one request's tokens.
+        max_num_kv_splits: the most programs of the Triton kernel that share one request's tokens. The Hopper kernel
+            splits as it likes and has its own scratch, so a limit of 1 selects the Triton kernel.
 
     The other arguments are those of `triton_turboquant_store`.
     """
@@ -128,31 +131,46 @@ def _buffer(
     return buffer
 
 
-def _uses_reference(device: torch.device, slot: SlotFormat) -> bool:
-    backend = choose_backend(device, fastest="triton")
-    if backend == "cute":
-        raise ValueError("the 'cute' back end has no TurboQuant kernel; use 'triton' or 'reference'")
+def _choose_backend(device: torch.device, slot: SlotFormat, obstacle: str | None) -> Backend:
+    """`obstacle` is what the CuTe DSL kernel needs and this call lacks."""
+    backend = choose_backend(device, fastest="triton" if obstacle else "cute")
+    if backend == "cute" and obstacle:
+        raise ValueError(f"the 'cute' back end needs {obstacle}; use 'triton'")
     if slot.key_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise ValueError(f"key_fp8 needs sm_89 or newer, and {device} is older; vLLM stores another FP8 format there")
-    return backend == "reference"
+    return backend
 
 
 def _plan_store(call: StoreTensors, options: StoreOptions) -> Plan:
     slot = _arguments.check_store(call, options)
-    if _uses_reference(call.key.device, slot):
+    backend = _choose_backend(call.key.device, slot, coverage.store_obstacle(call, slot))
+    if backend == "reference":
         return lambda *tensors: _reference.store(StoreTensors(*tensors), slot)
+    if not call.key.numel():
+        return do_nothing
+    if backend == "cute":
+        from kernellib.ops.turboquant._cute import store_plan
+
+        return store_plan.plan(call, slot)
     from kernellib.ops.turboquant import _store_kernel
 
-    return _store_kernel.plan(call, slot) if call.key.numel() else do_nothing
+    return _store_kernel.plan(call, slot)
 
 
 def _plan_decode(call: DecodeTensors, options: DecodeOptions) -> Plan:
     slot = _arguments.check_decode(call, options)
-    if _uses_reference(call.query.device, slot):
+    backend = _choose_backend(call.query.device, slot, coverage.decode_obstacle(call, options, slot))
+    if backend == "reference":
         return lambda *tensors: _reference.decode(DecodeTensors(*tensors), options, slot)
+    if not call.query.numel():
+        return do_nothing
+    if backend == "cute":
+        from kernellib.ops.turboquant._cute import decode_plan
+
+        return decode_plan.plan(call, options, slot)
     from kernellib.ops.turboquant import _decode_plan
 
-    return _decode_plan.plan(call, options, slot) if call.query.numel() else do_nothing
+    return _decode_plan.plan(call, options, slot)
 
 
 _store = Operation(

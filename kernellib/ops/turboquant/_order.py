@@ -1,9 +1,9 @@
 """The order of a tile's tokens and coordinates.
 
-A dot product does not care in which order its terms come, so nothing that was unpacked is ever moved. The tile is
-only renumbered, so that what each thread holds is already its `mma` fragment (keys) or is free of bank conflicts in
-shared memory (values). The query is read, and the output written, in the same order. Any numbering gives the right
-result; these are the fast ones for a head size of 128 and 16-byte loads.
+A dot product does not care in which order its terms come, so unpacked numbers need not move between threads. The tile's
+rows and columns are only renumbered. For keys, each thread then holds what the tensor cores expect of it. For values,
+the threads then write to different banks of shared memory. The query is read, and the output written, in the same
+order. Any numbering gives the right result; these are the fast ones for a head size of 128 and 16-byte loads.
 """
 
 import triton
@@ -13,26 +13,27 @@ from kernellib.ops._packed import opaque
 
 
 @triton.constexpr_function
-def _lanes(head_size: int, bits: int) -> int:
-    """How many threads share a token."""
+def _threads_per_token(head_size: int, bits: int) -> int:
+    """How many threads share a token. Each thread loads 16 codes of 3 bits, or 32 wider ones."""
     return head_size // (16 if bits == 3 else 32)
 
 
 @triton.constexpr_function
-def _run(bits: int, is_key: bool) -> int:
+def _run_length(bits: int, is_key: bool) -> int:
     """How many neighbouring columns a thread should hold."""
     return 8 if bits == 3 else 2 if is_key else 16
 
 
 @triton.jit
 def token_of_row(TILE: tl.constexpr) -> tl.tensor:
-    """A load gives each warp two runs of 8 rows, half a tile apart. This makes them 16 tokens in a row."""
+    """Which token each row loads. A warp loads two runs of 8 rows, half a tile apart, and needs 16 tokens in a row."""
     rows = tl.arange(0, TILE)
     return rows % 8 + rows // (TILE // 2) * 8 + rows % (TILE // 2) // 8 * 16
 
 
 @triton.jit
 def in_token_order(tile: tl.tensor) -> tl.tensor:
+    """Undo `token_of_row`, so that row i holds token i."""
     return tile.reshape(2, tile.shape[0] // 16, 8, tile.shape[1]).permute(1, 0, 2, 3).reshape(tile.shape)
 
 
@@ -41,10 +42,10 @@ def renumber(tile: tl.tensor, BITS: tl.constexpr, IS_KEY: tl.constexpr) -> tl.te
     """Put the rows in token order, and deal the columns out to the threads in runs."""
     TILE: tl.constexpr = tile.shape[0]
     D: tl.constexpr = tile.shape[1]
-    LANES: tl.constexpr = _lanes(D, BITS)
-    RUN: tl.constexpr = _run(BITS, IS_KEY)
-    # If Triton 3.6 sees the joins that built the tile, it picks wider fragments, which clash in shared memory's banks.
-    tile = opaque(tile).reshape(TILE, LANES, D // LANES // RUN, RUN)
+    THREADS: tl.constexpr = _threads_per_token(D, BITS)
+    RUN: tl.constexpr = _run_length(BITS, IS_KEY)
+    # If Triton 3.6 sees the joins that built the tile, it picks a layout that has bank conflicts in shared memory.
+    tile = opaque(tile).reshape(TILE, THREADS, D // THREADS // RUN, RUN)
     return in_token_order(tile.permute(0, 2, 1, 3).reshape(TILE, D))
 
 
@@ -52,11 +53,11 @@ def renumber(tile: tl.tensor, BITS: tl.constexpr, IS_KEY: tl.constexpr) -> tl.te
 def coordinate_of_column(
     field_at: tl.tensor, D: tl.constexpr, BITS: tl.constexpr, IS_KEY: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Undoes `renumber`, then the order in which `_unpack` takes a word apart, then the field's rotation."""
-    LANES: tl.constexpr = _lanes(D, BITS)
-    RUN: tl.constexpr = _run(BITS, IS_KEY)
+    """Which coordinate each column holds. This undoes `renumber`, then the unpacking of words, then the roll."""
+    THREADS: tl.constexpr = _threads_per_token(D, BITS)
+    RUN: tl.constexpr = _run_length(BITS, IS_KEY)
     at = tl.arange(0, D)
-    at = at // RUN % LANES * (D // LANES) + at // (RUN * LANES) * RUN + at % RUN
+    at = at // RUN % THREADS * (D // THREADS) + at // (RUN * THREADS) * RUN + at % RUN
     if not IS_KEY:
         at = at // 8 * 8 + at % 8 // 2 + at % 2 * 4  # A word's codes come as 0, 4, 1, 5, 2, 6, 3, 7.
     elif BITS == 8:

@@ -13,7 +13,7 @@ from kernellib.ops.turboquant._format import SlotFormat
 
 NORM_EPSILON = tl.constexpr(_format.NORM_EPSILON)
 MIN_STEP = tl.constexpr(_format.MIN_STEP)
-# Keeps the rotation's second fp16 term out of the subnormal range.
+# The rotation is multiplied by this, so that the smaller of its two fp16 terms is not subnormal.
 ROTATION_SCALE = tl.constexpr(256.0)
 ROTATION_COLUMNS = 32
 
@@ -50,8 +50,8 @@ def _store_coded_keys(
     D: tl.constexpr = key.shape[1]
     norm = tl.sqrt_rn(tl.sum(key * key, 1))[:, None]
     tl.store(slot_ptr + D * BITS // 16, half_bits(norm).to(tl.uint16), live)
-    # A power of two brings the norm near 2**14, where an fp16 or bf16 key is exact in fp16. With the rotation
-    # split into two fp16 terms, the tensor cores then give 22 bits.
+    # `lift` is the power of two that brings the norm near 2**14, where an fp16 or bf16 key is exact in fp16. The
+    # rotation is the sum of two fp16 terms, `high` and `low`, so the tensor cores give a product with 22 good bits.
     exponent = tl.maximum(norm.to(tl.int32, bitcast=True) >> 23, 32)
     lift = ((2 * 127 + 14 - exponent) << 23).to(tl.float32, bitcast=True)
     lifted = (key * lift).to(tl.float16)
@@ -116,7 +116,7 @@ def turboquant_store_kernel(
     step = tl.maximum((tl.max(value, 1)[:, None] - minimum) / TOP_CODE, MIN_STEP)
     codes = tl.minimum(tl.maximum((value - minimum) / step + 0.5, 0.0), TOP_CODE)
     _store_codes(slot_ptr + VALUES_AT // 2, codes, live, VALUE_BITS)
-    step += tl.sum(value * 0.0, 1)[:, None]  # min and max skip a NaN, and it must not vanish.
+    step += tl.sum(value * 0.0, 1)[:, None]  # min and max skip a NaN in the value. This passes it on.
     field = tl.arange(0, 2)[None, :]
     step_ptr = slot_ptr + (VALUES_AT // 2 + D * VALUE_BITS // 16)
     tl.store(step_ptr + field, half_bits(tl.where(field == 0, step, minimum)).to(tl.uint16), live)
@@ -125,8 +125,8 @@ def turboquant_store_kernel(
 def plan(call: StoreTensors, slot: SlotFormat) -> Plan:
     n_tokens, kv_heads, _ = call.key.shape
     blocks, block_size = call.kv_cache.shape[:2]
-    # On an H200, FP8 keys are bound by memory and want small programs: 346 us against 380 with 32 rows (262,144
-    # tokens). Coded keys want the 64 rows of a wgmma: 1.2 ms against 3.2 with 32.
+    # FP8 keys are bound by memory, and are faster in small programs: 346 us with 8 rows, and 380 us with 32 (H200,
+    # 262,144 tokens). Coded keys need 64 rows for Hopper's wgmma instruction: 1.2 ms with 64 rows, and 3.2 ms with 32.
     rows, warps = (8, 1) if slot.key_fp8 else (64, 4 if slot.head_size <= 128 else 8)
     programs = triton.cdiv(n_tokens * kv_heads, rows)
     check_grid("key", programs)

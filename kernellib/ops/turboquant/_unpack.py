@@ -1,4 +1,4 @@
-"""Turn the slots of a tile of tokens into fp16 keys and values, two numbers to an instruction."""
+"""Turn the slots of a tile of tokens into fp16 keys and values. Each instruction handles at least two numbers."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,9 @@ from kernellib.ops.turboquant._loads import load_fp16_bits, load_words
 from kernellib.ops.turboquant._order import in_token_order, renumber
 
 CORRECTION_EPSILON = tl.constexpr(_format.CORRECTION_EPSILON)
+# Multiplying 16 bits by this copies them into both halves of a word.
 BOTH_HALVES = tl.constexpr(0x0001_0001)
+# The fp16 number 1.0, twice.
 ONES = tl.constexpr(0x3C00_3C00)
 
 
@@ -35,7 +37,7 @@ def load_keys(
     WIDTH: tl.constexpr,
     NORM_CORRECTION: tl.constexpr,
 ) -> tl.tuple:
-    """The keys, and a factor for each that its scores still need."""
+    """Returns the keys, and for each key the factor by which its scores must still be multiplied."""
     words = load_words(token_ptr, field_at, live, D, BITS, WIDTH)
     if BITS == 8:
         keys = halves(tl.join(widen_e4m3(words), widen_e4m3(words >> 16))).reshape(words.shape[0], D)
@@ -48,7 +50,7 @@ def load_keys(
         if NORM_CORRECTION:
             squares = fma_halves(a, a, fma_halves(b, b, fma_halves(c, c, fma_halves(d, d, 0))))
             squares = low_half(squares).to(tl.float32) + low_half(squares >> 16).to(tl.float32)
-            # Inside the sum, the norm is loaded beside the codes. Outside, Triton passes it through shared memory.
+            # This is norm / sqrt(sum(squares)). With the norm outside the sum, Triton passes it through shared memory.
             norm = tl.rsqrt(tl.sum((squares + CORRECTION_EPSILON / (D // 8)) * (1 / (norm * norm)), 1))[:, None]
         norm += norm - norm  # An infinite norm becomes NaN. A score of -inf would drop the token in silence.
         norm = in_token_order(norm)
@@ -85,20 +87,23 @@ def _look_up(words: tl.tensor, tables: tl.tuple, HALF: tl.constexpr, BITS: tl.co
 
 @triton.jit
 def _scale_pair(words: tl.tensor, step: tl.tensor, minimum: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
-    # In fp16, the low nibble of 1024 counts ones, and so does the next nibble of 64.
+    """code * step + minimum, for one code from each half of every word."""
+    # In fp16, 1024 + code is the bits of 1024 with the code in bits 0 to 3, and 64 + code has the code in bits 4 to 7.
     MASK: tl.constexpr = 0x000F_000F if NIBBLE == 0 else 0x00F0_00F0
     BIAS: tl.constexpr = 0x6400_6400 if NIBBLE == 0 else 0x5400_5400
-    return fma_halves(fma_halves(choose_bits(MASK, words, BIAS), ONES, BIAS | 0x8000_8000), step, minimum)
+    codes = fma_halves(choose_bits(MASK, words, BIAS), ONES, BIAS | 0x8000_8000)  # The top bits negate the bias.
+    return fma_halves(codes, step, minimum)
 
 
 @triton.jit
 def _interleave(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
-    """Four [T, W] tiles of fp16 pairs as one [T, 8 W] tile."""
+    """Merge four [T, W] tiles of fp16 pairs into one [T, 8 W] tile of fp16, taking a pair from each in turn."""
     return halves(tl.join(tl.join(first, third), tl.join(second, fourth))).reshape(first.shape[0], 8 * first.shape[1])
 
 
 @triton.jit
 def _byte_plane(centroids_ptr: tl.tensor, stride: tl.tensor, FIRST: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
+    """A word with one byte of each of four centroids: the low byte if SHIFT is 0, and the high byte if it is 8."""
     plane = tl.cast(0, tl.uint32)
     for n in tl.static_range(4):
         plane |= (half_bits(tl.load(centroids_ptr + tl.cast(FIRST + n, tl.int64) * stride)) >> SHIFT & 0xFF) << 8 * n

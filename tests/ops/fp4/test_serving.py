@@ -5,7 +5,7 @@ import torch
 
 import kernellib
 from kernellib.bench.timing import extra_bytes
-from kernellib.incidents.gdn_overflow import allocate
+from kernellib.incidents.gdn.overflow import allocate
 from kernellib.ops import fp4
 from tests.ops.fp4.calls import (
     assert_same_bits,

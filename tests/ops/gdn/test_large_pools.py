@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kernellib
-from kernellib.incidents.gdn_overflow import allocate
-from kernellib.incidents.gdn_pool import Pool
+from kernellib.incidents.gdn.overflow import allocate
+from kernellib.incidents.gdn.pool import Pool
 from tests.ops.backends import every_kernel
 from tests.ops.gdn.calls import assert_close, decode, indices, make_call
 

@@ -5,8 +5,8 @@ import torch
 
 import kernellib
 from kernellib.bench.timing import extra_bytes
-from kernellib.incidents.gdn_overflow import allocate
-from kernellib.incidents.moe_models import MODELS
+from kernellib.incidents.gdn.overflow import allocate
+from kernellib.incidents.moe.models import MODELS
 from kernellib.ops import moe
 from kernellib.ops.moe._kernel import moe_topk_kernel
 from tests.ops.moe.calls import assert_routes_rightly, assert_same, every_backend, every_kernel, running

@@ -6,7 +6,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Confi
 from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralTopKRouter
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeTopKRouter
 
-from kernellib.incidents.moe_models import MODELS
+from kernellib.incidents.moe.models import MODELS
 from tests.ops.moe.calls import assert_same, every_way, running
 
 HIDDEN = 128

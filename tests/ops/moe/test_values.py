@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernellib.incidents.moe_models import MODELS, Router
+from kernellib.incidents.moe.models import MODELS, Router
 from kernellib.ops import moe
 from tests.ops.moe.calls import assert_routes_rightly, assert_same, every_kernel, every_way, running
 

@@ -8,10 +8,12 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from kernellib.ops.paged_decode import BatchDecodeWithPagedKVCacheWrapper
-from tests.ops.backends import CPU, TRITON_GPU
+from tests.ops.backends import CPU, CUTE_GPU, TRITON_GPU
 
-every_backend = pytest.mark.parametrize(("backend", "device"), [*CPU, TRITON_GPU])
-every_kernel = pytest.mark.parametrize(("backend", "device"), [CPU[1], TRITON_GPU])
+every_backend = pytest.mark.parametrize(("backend", "device"), [*CPU, TRITON_GPU, CUTE_GPU])
+# For calls that the Hopper kernel does not take.
+without_cute = pytest.mark.parametrize(("backend", "device"), [*CPU, TRITON_GPU])
+every_kernel = pytest.mark.parametrize(("backend", "device"), [CPU[1], TRITON_GPU, CUTE_GPU])
 # The relative L2 error of an output row. The softmax weights and the output are each rounded to the dtype.
 TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3}
 

@@ -85,7 +85,7 @@ def test_the_constructor_refuses(changes, message):
     ({"o_data_type": "bfloat16"}, "o_data_type is torch.bfloat16; expected torch.float16"),
     ({"pos_encoding_mode": "ALIBI"}, "pos_encoding_mode='ALIBI' is not supported"),
     *[({name: int32([1, 1])}, f"{name} is not supported") for name in ("block_tables", "seq_lens")],
-    *[({name: 1e4}, f"{name} is not supported") for name in ("rope_scale", "rope_theta")],
+    *[({name: 1e4}, f"{name}=10000.0 is not supported") for name in ("rope_scale", "rope_theta")],
     *[({name: 2}, f"{name}=2 is not supported") for name in ("window_right", "fixed_split_size", "q_len_per_req")],
     *[
         ({name: True}, f"{name}=True is not supported")
@@ -137,7 +137,7 @@ def test_a_graph_refuses_a_plan_that_it_could_not_follow(changes, message):
     ({"enable_pdl": True}, "enable_pdl=True is not supported"),
     ({"sinks": torch.zeros(8)}, "sinks is not supported"),
     ({"q_len_per_req": 2}, "q_len_per_req=2 is not supported"),
-    ({"skip_softmax_threshold_scale_factor": 0.5}, "skip_softmax_threshold_scale_factor is not supported"),
+    ({"skip_softmax_threshold_scale_factor": 0.5}, "skip_softmax_threshold_scale_factor=0.5 is not supported"),
     ({"kv_cache_sf": (Q, Q)}, "kv_cache_sf is not supported"),
 )
 def test_run_refuses_and_writes_nothing(changes, message):
@@ -162,7 +162,7 @@ def test_an_unknown_keyword_is_a_type_error():
         REQUESTS.plan(window=3)
 
 
-def test_there_is_no_cute_kernel():
+def test_the_cute_kernel_needs_a_gpu():
     with kernellib.backend("cute"), refuses("'cute' back end"):
         REQUESTS.plan().run(Q, CACHE)
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import kernellib
-from kernellib.incidents.gdn_overflow import allocate
+from kernellib.incidents.gdn.overflow import allocate
+from kernellib.ops._launch.cute_launch import compile_kernel
 from kernellib.ops.paged_decode import _kernel, _plan
 from tests.ops.paged_decode.calls import (
     Requests,
@@ -139,21 +140,26 @@ def test_torch_compile_traces_run_once_for_many_plans(backend, device):
 
 
 @pytest.mark.gpu
-def test_new_batches_need_no_new_kernel_no_memory_and_no_wait():
+@pytest.mark.parametrize("backend", ["cute", "triton"])
+def test_new_batches_need_no_new_kernel_no_memory_and_no_wait(backend):
+    def run():
+        with kernellib.backend(backend):
+            wrapper.run(requests.q, requests.cache, out=out)
+
     kernels = set()
     for lengths in ([1], [100] * 3, [1001] * 16, [20_000, 5]):
         requests = Requests(lengths, device="cuda")
         wrapper, out = requests.plan(), torch.empty_like(requests.q)
-        wrapper.run(requests.q, requests.cache, out=out)
+        run()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         torch.cuda.set_sync_debug_mode("error")
         try:
-            wrapper.run(requests.q, requests.cache, out=out)
+            run()
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert torch.cuda.max_memory_allocated() == before
-        kernels.add(len(_kernel.paged_decode_kernel.device_caches[0][0]))
+        kernels.add((len(_kernel.paged_decode_kernel.device_caches[0][0]), compile_kernel.cache_info().misses))
     assert len(kernels) == 1
 
 

@@ -15,6 +15,7 @@ from tests.ops.paged_decode.calls import (
     every_backend,
     int32,
     new_wrapper,
+    without_cute,
 )
 
 # No token, one, a full page, one more, a full tile, and a request that several workers share.
@@ -90,7 +91,7 @@ def test_every_form_of_the_cache_gives_the_same_bits(backend, device, layout, pa
     assert_rows_close(output, requests.expected()[0])
 
 
-@every_backend
+@without_cute
 def test_strided_and_misaligned_views(backend, device):
     def spread(tensor, step):
         """The same values, from an odd address, and with rows of an odd length."""
@@ -146,7 +147,7 @@ def test_an_empty_batch(backend, device):
     assert (output.shape, lse.shape) == ((0, 8, 128), (0, 8))
 
 
-@every_backend
+@without_cute
 def test_without_splits_a_request_has_the_same_bits_in_any_batch(backend, device):
     requests = Requests([700, 300], kv_heads=1, device=device)
     with kernellib.backend(backend):

@@ -168,7 +168,7 @@ def test_rows_with_nan_and_infinity(backend, device, filters):
         tokens, valid = sampling.sample(logits, **filters, return_valid=True)
         assert (tokens.tolist(), valid.tolist()) == ([0, 0, 150, 7, 199], [False, False, True, True, True])
         tokens, valid = sampling.top_p_sampling_from_probs(probs, filters.get("top_p", 1), return_valid=True)
-        assert (tokens.tolist(), valid.tolist()) == ([0, 0, 0, 1, 1], [False, False, False, True, True])
+        assert (tokens.tolist(), valid.tolist()) == ([0, 0, 1, 1, 1], [False, False, True, True, True])
 
 
 @every_backend

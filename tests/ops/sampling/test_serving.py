@@ -5,7 +5,7 @@ import torch
 
 import kernellib
 from kernellib.bench.timing import extra_bytes
-from kernellib.incidents.gdn_overflow import allocate
+from kernellib.incidents.gdn.overflow import allocate
 from kernellib.ops import sampling
 from kernellib.ops.sampling import _draw_kernel
 from tests.ops.sampling.rows import every_backend, every_kernel

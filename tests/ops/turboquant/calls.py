@@ -1,5 +1,7 @@
 """Random caches and requests, and their comparison with the reference."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -9,11 +11,17 @@ from tests.ops.backends import CPU, TRITON_GPU
 
 PRESETS = ["k8v4", "4bit_nc", "k3v4_nc", "3bit_nc"]
 every_preset = pytest.mark.parametrize("name", PRESETS)
-every_backend = pytest.mark.parametrize(("backend", "device"), [*CPU, TRITON_GPU])
-every_kernel = pytest.mark.parametrize(("backend", "device"), [CPU[1], TRITON_GPU])
+# On Hopper that is CuTe DSL wherever it applies.
+DEFAULT_GPU = pytest.param("default", "cuda", id="default", marks=pytest.mark.gpu)
+every_backend = pytest.mark.parametrize(("backend", "device"), [*CPU, TRITON_GPU, DEFAULT_GPU])
+every_kernel = pytest.mark.parametrize(("backend", "device"), [CPU[1], TRITON_GPU, DEFAULT_GPU])
 
 # Of each output row's norm. The kernel rounds queries, keys, values and weights to fp16, 2**-11 each.
 TOLERANCE = 3e-3
+
+
+def using(backend):
+    return nullcontext() if backend == "default" else kernellib.backend(backend)
 
 
 def make_requests(name, lengths, *, head_size=128, block_size=16, kv_heads=2, group=2, padding=0, device="cpu"):
@@ -44,20 +52,20 @@ def assert_rows_close(actual, expected, tolerance=TOLERANCE):
     assert (errors <= tolerance * expected.nan_to_num().norm(dim=-1)).all(), errors.max()
 
 
-def assert_decodes_as_reference(preset, arguments):
+def assert_decodes_as_reference(preset, arguments, backend="triton"):
     with kernellib.backend("reference"):
         expected = preset.decode(*arguments)
-    with kernellib.backend("triton"):
+    with using(backend):
         assert_rows_close(preset.decode(*arguments), expected)
     return expected
 
 
-def assert_stores_as_reference(preset, key, value, cache, slots):
+def assert_stores_as_reference(preset, key, value, cache, slots, backend="triton"):
     """A coordinate on the edge of a cell may move by one code, so a few bytes may differ."""
     expected = cache.clone()
     with kernellib.backend("reference"):
         preset.store(key, value, expected, slots)
-    with kernellib.backend("triton"):
+    with using(backend):
         preset.store(key, value, cache, slots)
     stored = int(((slots >= 0) & (slots < len(cache) * cache.shape[1])).sum()) * key.shape[1]
     differing = (cache != expected).sum(-1)

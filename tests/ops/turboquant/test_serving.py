@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kernellib
-from kernellib.incidents.gdn_overflow import allocate
+from kernellib.incidents.gdn.overflow import allocate
 from kernellib.ops.turboquant import TurboQuant, _decode_kernel
 from tests.ops.turboquant.calls import (
     assert_decodes_as_reference,
@@ -13,6 +13,11 @@ from tests.ops.turboquant.calls import (
     every_kernel,
     every_preset,
     make_requests,
+    using,
+)
+
+gpu_kernels = pytest.mark.parametrize(
+    "backend", [pytest.param(each, marks=pytest.mark.gpu) for each in ("triton", "default")]
 )
 
 
@@ -29,7 +34,7 @@ def test_a_cache_above_4_gib(backend, device, name):
     key, value = torch.randn(2, 48, 8, 128, device=device).bfloat16()
     query, tokens = torch.randn(1, 16, 128, device=device), torch.arange(48, device=device)
     outputs, small = [], preset.new_cache(3, 16, 8)
-    with kernellib.backend(backend):
+    with using(backend):
         for cache, table in [(small, tokens[:3]), (large, pages)]:
             preset.store(key, value, cache, table[tokens // 16] * 16 + tokens % 16)
             outputs.append(preset.decode(query, cache, table[None].int(), tokens[-1:].int() + 1))
@@ -41,10 +46,11 @@ def test_a_cache_above_4_gib(backend, device, name):
         assert not large.any()
 
 
-@pytest.mark.gpu
+@gpu_kernels
 @every_preset
-def test_eight_requests_of_32k_tokens(name):
-    assert_decodes_as_reference(*make_requests(name, [32_768] * 7 + [32_001], kv_heads=8, group=2, device="cuda"))
+def test_eight_requests_of_32k_tokens(backend, name):
+    preset, arguments = make_requests(name, [32_768] * 7 + [32_001], kv_heads=8, group=2, device="cuda")
+    assert_decodes_as_reference(preset, arguments, backend)
 
 
 @pytest.mark.gpu
@@ -87,18 +93,19 @@ def test_torch_compile_traces_store_and_decode(backend, device):
         token = torch.randn(2, len(lengths), 2, 128, device=device).half().unbind()
         call = (preset, token, arguments[2][:, 0] * 16, arguments)
         expected = expected_step(*call)
-        with kernellib.backend(backend):
+        with using(backend):
             assert_rows_close(compiled(*call), expected)
 
 
-@pytest.mark.gpu
-def test_graph_replay_sees_new_lengths():
+@gpu_kernels
+def test_graph_replay_sees_new_lengths(backend):
     preset, arguments = make_requests("4bit_nc", [900, 900], device="cuda")
     call = (preset, torch.randn(2, 2, 2, 128, device="cuda").half(), arguments[2][:, 0] * 16, arguments)
-    step(*call)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = step(*call)
+    with using(backend):
+        step(*call)
+        with torch.cuda.graph(graph):
+            output = step(*call)
     for lengths in ([3, 700], [0, 129]):
         arguments[3].copy_(torch.tensor(lengths))
         call[1].normal_()
@@ -114,7 +121,8 @@ def test_longer_sequences_need_no_more_scratch_and_no_new_kernel():
         preset, arguments = make_requests("4bit_nc", [length] * 2, device="cuda")
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        preset.decode(*arguments)
+        with kernellib.backend("triton"):
+            preset.decode(*arguments)
         kernels = len(_decode_kernel.turboquant_decode_kernel.device_caches[0][0])
         costs.add((torch.cuda.max_memory_allocated() - before, kernels))
     assert len(costs) == 1

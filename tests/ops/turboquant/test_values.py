@@ -18,6 +18,7 @@ from tests.ops.turboquant.calls import (
     every_kernel,
     every_preset,
     make_requests,
+    using,
 )
 
 
@@ -50,7 +51,7 @@ def test_slot_sizes_and_centroids_are_vllms(head_size, sizes):
 def test_golden_cache_bytes(backend, device, name):
     data = golden(name, device)
     cache = torch.full_like(data.kv_cache, 0xAB)
-    with kernellib.backend(backend):
+    with using(backend):
         TurboQuant(name, device=device).store(data.key, data.value, cache, data.slot_mapping)
     assert torch.equal(cache, data.kv_cache)
 
@@ -61,7 +62,7 @@ def test_golden_decode(backend, device, name):
     data = golden(name, device)
     lse = torch.empty_like(data.lse)
     arguments = (data.query.float(), data.kv_cache, data.block_table, data.seq_lens)
-    with kernellib.backend(backend):
+    with using(backend):
         output = decode(TurboQuant(name, device=device), arguments, scale=data.scale.item(), lse_buf=lse)
     tolerance = 2e-6 if backend == "reference" else 2e-3
     torch.testing.assert_close((output, lse), (data.output, data.lse), atol=tolerance, rtol=0)
@@ -72,7 +73,7 @@ def test_golden_decode(backend, device, name):
 # Eight heads give every skew of 16-byte loads; 4, 2 and 1 give the narrower loads.
 @pytest.mark.parametrize("kv_heads", [8, 4, 2, 1])
 def test_every_load_width(backend, device, name, kv_heads):
-    assert_decodes_as_reference(*make_requests(name, [70], kv_heads=kv_heads, device=device))
+    assert_decodes_as_reference(*make_requests(name, [70], kv_heads=kv_heads, device=device), backend)
 
 
 @every_kernel
@@ -90,10 +91,10 @@ def test_every_load_width(backend, device, name, kv_heads):
 def test_head_sizes_blocks_and_groups(backend, device, name, head_size, block_size, group):
     shape = {"head_size": head_size, "block_size": block_size, "group": group, "device": device}
     preset, arguments = make_requests(name, [129, 1], kv_heads=8 if device == "cuda" else 2, **shape)
-    assert_decodes_as_reference(preset, arguments)
+    assert_decodes_as_reference(preset, arguments, backend)
     cache = arguments[1]
     key, value = torch.randn(2, 9, cache.shape[2], head_size, device=device).half()
-    assert_stores_as_reference(preset, key, value, cache, torch.arange(-1, 8, device=device) * 23)
+    assert_stores_as_reference(preset, key, value, cache, torch.arange(-1, 8, device=device) * 23, backend)
 
 
 @every_backend
@@ -105,7 +106,7 @@ def test_padding_gives_zeros_and_overruns_give_nan(backend, device, name):
     table[8, 18], table[9, 0], table[9, 18] = -1, -1, len(cache)
     lse = torch.empty(10, 2, device=device)
     scratch = torch.full((10, 2, 32, 129), torch.nan, device=device)
-    with kernellib.backend(backend):
+    with using(backend):
         output = decode(preset, (query, cache, table, lengths), lse_buf=lse, mid_o_buf=scratch)
     assert (output[[0, 1, 3, 8]] == 0).all()
     assert (lse[[0, 1, 3, 8]] == -torch.inf).all()
@@ -121,7 +122,7 @@ def test_splits_do_not_change_the_result(backend, device, splits, monkeypatch):
     preset, arguments = make_requests("k8v4", [4400 if splits == 40 else 385, 128], kv_heads=1, device=device)
     with kernellib.backend("reference"):
         expected = decode(preset, arguments)
-    with kernellib.backend(backend):
+    with using(backend):
         assert_rows_close(decode(preset, arguments, max_num_kv_splits=splits), expected)
 
 
@@ -133,11 +134,11 @@ def test_any_rotation_and_centroids_without_norm_correction(backend, device, nam
     tables = {"Pi": rotation, "centroids": torch.randn(2 * len(preset.centroids), device=device)[::2] / 11}
     with kernellib.backend("reference"):
         expected = decode(preset, arguments, PiT=rotation.T.contiguous(), norm_correction=False, **tables)
-    with kernellib.backend(backend):
+    with using(backend):
         assert_rows_close(decode(preset, arguments, norm_correction=False, **tables), expected)
     preset.rotation = rotation.T
     key, value = torch.randn(2, 20, 2, 128, device=device).bfloat16()
-    assert_stores_as_reference(preset, key, value, arguments[1], torch.arange(20, device=device))
+    assert_stores_as_reference(preset, key, value, arguments[1], torch.arange(20, device=device), backend)
 
 
 @every_backend
@@ -147,7 +148,7 @@ def test_fp8_keys_round_to_nearest_even_and_saturate(backend, device):
     key = key.where(key.isfinite(), 0).view(-1, 1, 128).to(device)
     preset = TurboQuant("k8v4", device=device)
     cache = preset.new_cache(32, 16, 1)
-    with kernellib.backend(backend):
+    with using(backend):
         preset.store(key, torch.zeros_like(key), cache, torch.arange(512, device=device))
     levels = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
     distances = (key.cpu().double().flatten().abs().clamp(max=1e3)[:, None] - levels).abs()
@@ -163,8 +164,10 @@ def test_large_and_small_numbers(backend, device, key_scale, value_scale, query_
     preset, (query, cache, table, lengths) = make_requests("4bit_nc", [16], device=device)
     key, value = torch.randn(2, 16, 2, 128, device=device)
     slots = table[0, 0] * 16 + torch.arange(16, device=device)
-    assert_stores_as_reference(preset, (key * key_scale).bfloat16(), (value * value_scale).bfloat16(), cache, slots)
-    assert assert_decodes_as_reference(preset, (query * query_scale, cache, table, lengths)).isfinite().all()
+    assert_stores_as_reference(
+        preset, (key * key_scale).bfloat16(), (value * value_scale).bfloat16(), cache, slots, backend
+    )
+    assert assert_decodes_as_reference(preset, (query * query_scale, cache, table, lengths), backend).isfinite().all()
 
 
 @every_backend
@@ -175,7 +178,7 @@ def test_a_number_beyond_fp16_spoils_only_its_own_heads(backend, device, field, 
     preset, (query, cache, table, lengths) = make_requests("4bit_nc", [5, 5], device=device)
     token = torch.randn(2, 1, 2, 128, device=device).bfloat16()
     token[field, 0, 1, 7] = number
-    with kernellib.backend(backend):
+    with using(backend):
         preset.store(*token, cache, table[0, :1] * 16)
         finite = preset.decode(sign * query, cache, table, lengths).isfinite().all(-1)
     assert finite.tolist() == [[True, True, False, False], [True] * 4]
@@ -185,7 +188,7 @@ def test_a_number_beyond_fp16_spoils_only_its_own_heads(backend, device, field, 
 def test_buffers_are_used_and_a_holder_replaces_small_ones(backend, device):
     preset, arguments = make_requests("k8v4", [3, 9], device=device)
     holder, output = SimpleNamespace(), torch.zeros(5, 4, 128, device=device)
-    with kernellib.backend(backend):
+    with using(backend):
         result = decode(preset, arguments, output_buf=output, lse_buf=torch.zeros(1, 4), buf_holder=holder)
         assert torch.equal(output[:2], decode(preset, arguments))
     assert result.data_ptr() == output.data_ptr()
@@ -203,7 +206,7 @@ def test_table_and_lengths_may_have_rows_to_spare():
 def test_empty_batches(backend, device):
     preset, (query, cache, table, lengths) = make_requests("4bit_nc", [3], device=device)
     nothing = torch.empty(0, 2, 128, dtype=torch.float16, device=device)
-    with kernellib.backend(backend):
+    with using(backend):
         preset.store(nothing, nothing, cache, lengths[:0])
         assert preset.decode(query[:0], cache, table[:0], lengths[:0]).shape == (0, 4, 128)
 

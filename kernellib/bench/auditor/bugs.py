@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
 
-CHILD = Path(__file__).with_name("_auditor_child.py")
+CHILD = Path(__file__).with_name("_child.py")
 # These fla releases use block pointers, which Triton 3.9 no longer has.
 _FOR_FLA = ("triton==3.6.0", "einops==0.8.1")
 # The older compiler sign-extends the offset, which then fails at 2^31. The newer one holds out until 2^32.
@@ -70,10 +70,13 @@ def install(folder: Path, *releases: str, dependencies: bool = False) -> list[Pa
     return list(targets.values())
 
 
+def search_path(paths: list[Path]) -> str:
+    return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get("PYTHONPATH")]))
+
+
 def timed(
     command: Sequence[str | Path], paths: list[Path], **variables: str
 ) -> tuple[subprocess.CompletedProcess[str], float]:
-    search_path = os.pathsep.join(filter(None, [*map(str, paths), os.environ.get("PYTHONPATH")]))
-    environment, start = os.environ | variables | {"PYTHONPATH": search_path}, time.monotonic()
+    environment, start = os.environ | variables | {"PYTHONPATH": search_path(paths)}, time.monotonic()
     done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
     return done, round(time.monotonic() - start, 1)

@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from kernellib.bench import auditor_peers
-from kernellib.bench.auditor_bugs import BUGS, CHILD, Bug, install, timed
+from kernellib.bench.auditor.bugs import BUGS, CHILD, Bug, install, timed
 
 
 def run() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One run for the auditor's benchmark: `_auditor_child.py audit|cpu|cuda FUNCTION NAME=SIZE...`."""
+"""One run for the auditor's benchmark: `_child.py audit|cpu|cuda FUNCTION NAME=SIZE...`."""
 
 import json
 import resource
@@ -9,8 +9,10 @@ from typing import Any
 
 def _audit(function: str, sizes: list[str]) -> None:
     from kernellib import audit
+    from kernellib.audit.api import end_idle_processes
 
-    report = audit.check(f"{Path(__file__).with_name('auditor_cases.py')}:{function}", **audit.parse_sizes(sizes))
+    report = audit.check(f"{Path(__file__).with_name('cases.py')}:{function}", **audit.parse_sizes(sizes))
+    end_idle_processes()
     kibibytes = sum(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     print(json.dumps(json.loads(report.to_json()) | {"peak_mib": round(kibibytes / 1024)}))
 
@@ -26,10 +28,10 @@ def _run(device: str, function: str, sizes: list[str]) -> None:
         return tune(tuner, *args, **kwargs)
 
     Autotuner.run = first_config_only
-    from kernellib.bench import auditor_cases
+    from kernellib.bench.auditor import cases
 
     numbers = {name: int(number) for name, number in (size.split("=") for size in sizes)}
-    getattr(auditor_cases, function)(**numbers, device=device)
+    getattr(cases, function)(**numbers, device=device)
     if device == "cuda":
         torch.cuda.synchronize()
 

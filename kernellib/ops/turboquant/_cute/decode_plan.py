@@ -1,0 +1,85 @@
+"""Choose the shape of the Hopper decode kernel, and compile it for a call's layouts."""
+
+from dataclasses import replace
+from typing import Any
+
+import cutlass
+import torch
+from torch import Tensor
+
+from kernellib.ops._hopper import merge
+from kernellib.ops._launch.cute_launch import compile_kernel, layout
+from kernellib.ops._launch.operation import Plan
+from kernellib.ops.turboquant._arguments import DecodeOptions, DecodeTensors
+from kernellib.ops.turboquant._cute.decode import TurboQuantDecode
+from kernellib.ops.turboquant._cute.tiling import Tiling
+from kernellib.ops.turboquant._format import SlotFormat
+
+SHARED_BYTES = 227 * 1024
+# A larger ring only delays the first stage.
+RING_BYTES, MAX_STAGES = 110 * 1024, 4
+
+
+def choose_kernel(call: DecodeTensors, options: DecodeOptions, slot: SlotFormat) -> TurboQuantDecode:
+    """This depends on the model and the page size alone, so that no batch or length needs another compilation."""
+    _, page_tokens, kv_heads, _ = call.kv_cache.shape
+    # On an H200, 16 computing warps hide more latency: 79 us against 85 with 32/8 heads at 64 x 4k. With few heads, the
+    # quicker start and end of 8 count for more: 18.8 against 19.8 with 8/1. Heads of 256 need the registers of 8.
+    if slot.head_size == 256:
+        warps, registers = 8, (40, 232)
+    elif slot.head_size == 128 and kv_heads <= 2:
+        warps, registers = 8, None
+    else:
+        warps, registers = 16, (32, 112)
+    tiling = Tiling(slot, kv_heads, call.query.shape[1] // kv_heads, page_tokens, warps)
+    stages = min(MAX_STAGES, RING_BYTES // (tiling.stage_rows * tiling.row_bytes))
+    kernel = TurboQuantDecode(tiling, stages, options.norm_correction and not slot.key_fp8, registers)
+    while kernel.shared_bytes > SHARED_BYTES:
+        kernel = replace(kernel, stages=kernel.stages - 1)
+    return kernel
+
+
+def scratch_for(query: Tensor, tiling: Tiling, blocks: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shapes and types of the rotated queries, the segments' parts, and the notes."""
+    batch, heads, head_size = query.shape
+    return [
+        ((batch, heads, head_size), torch.float32),
+        ((blocks + batch, tiling.copies, heads, merge.row_size(head_size)), torch.float32),
+        ((blocks + batch, merge.NOTES), torch.int32),
+    ]
+
+
+def compile_for(call: DecodeTensors, kernel: TurboQuantDecode) -> Plan:
+    rotated, parts, notes = (
+        torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in scratch_for(call.query, kernel.tiling, 1)
+    )
+    layouts = (
+        layout(call.query, 1, vectors=True),
+        layout(call.kv_cache, 1),
+        layout(call.block_table, 2),
+        layout(call.seq_lens, 1),
+        layout(call.rotation, 0, vectors=True),
+        layout(call.centroids, 0),
+        layout(call.output, 1, vectors=True),
+        layout(call.lse, 1),
+        layout(rotated, 1, vectors=True),
+        layout(parts, 1, vectors=True),
+        layout(notes, 1),
+    )
+    return compile_kernel(kernel, layouts, (cutlass.Float32, cutlass.Int32))
+
+
+def plan(call: DecodeTensors, options: DecodeOptions, slot: SlotFormat) -> Plan:
+    kernel = choose_kernel(call, options, slot)
+    processors = torch.cuda.get_device_properties(call.query.device).multi_processor_count
+    blocks = max(1, processors // kernel.tiling.teams)
+    scratch = scratch_for(call.query, kernel.tiling, blocks)
+    log2_ways = merge.choose_log2_ways(call.query.numel(), blocks * kernel.tiling.copies // len(call.query))
+    compiled, scale = compile_for(call, kernel), options.scale
+
+    def run(*tensors: Any) -> None:
+        query, cache, table, lengths, rotation, centroids, _, output, lse = tensors
+        buffers = [query.new_empty(shape, dtype=dtype) for shape, dtype in scratch]
+        compiled(query, cache, table, lengths, rotation, centroids, output, lse, *buffers, scale, log2_ways)
+
+    return run
