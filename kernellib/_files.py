@@ -1,7 +1,11 @@
-"""Write a file whole or not at all."""
+"""Writes a file whole or not at all, and finds the user's cache."""
 
 import os
 from pathlib import Path
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernellib", name)
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -5,16 +5,19 @@ import os
 import signal
 import subprocess
 import threading
-from pathlib import Path
 from typing import IO, Any
 
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 
+from kernellib.publish._scratch import Scratch
 
-def kernel_manager(sockets: Path, log: IO[str], threads: int | None, stop: threading.Event | None) -> type:
+
+def kernel_manager(private: Scratch, log: IO[str], threads: int | None, stop: threading.Event | None) -> type:
     """For nbclient, which takes a class. It starts this very Python, whatever kernels the user has registered."""
     share = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    # A notebook that is killed cannot remove its own temporary files, so they go where ours do.
+    environment = share | dict(os.environ) | {"TMPDIR": str(private.folder)}
 
     class Manager(AsyncKernelManager):
         provisioner: Any
@@ -22,10 +25,12 @@ def kernel_manager(sockets: Path, log: IO[str], threads: int | None, stop: threa
         def __init__(self, **options: Any) -> None:
             # Sockets in a private folder: nobody else can listen, and parallel runs cannot race for a port.
             specs = KernelSpecManager(kernel_dirs=[])
-            super().__init__(**options, transport="ipc", ip=str(sockets / "kernel"), kernel_spec_manager=specs)
+            super().__init__(**options, transport="ipc", ip=str(private.folder / "kernel"), kernel_spec_manager=specs)
+            self.connection_file = str(private.folder / "kernel.json")
 
         async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]  # Typed as its sync twin.
-            await super().start_kernel(**options, env=share | dict(os.environ), stdout=log, stderr=log)
+            await super().start_kernel(**options, env=environment, stdout=log, stderr=log)
+            private.kill_at_end(self.provisioner.process.pid)
             if stop:
                 threading.Thread(target=_kill_on, args=(stop, self.provisioner.process), daemon=True).start()
 

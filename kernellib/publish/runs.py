@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import platform
-import tempfile
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -20,6 +19,7 @@ from papermill.execute import remove_error_markers
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from kernellib.publish._scratch import scratch
 from kernellib.publish.running import execute
 
 _PACKAGES = {"kernellib": "kernellib", "torch": "torch", "Triton": "triton", "CuTe DSL": "nvidia-cutlass-dsl"}
@@ -80,8 +80,8 @@ def run_all(jobs: Mapping[Path, Mapping[str, object]]) -> list[Run]:
 
 def _run(path: Path, parameters: Mapping[str, object], **control: Any) -> Run:
     death = None
-    with tempfile.TemporaryDirectory() as scratch:
-        executed = Path(scratch) / "executed.ipynb"
+    with scratch() as private:
+        executed = private.folder / "executed.ipynb"
         try:
             with contextlib.suppress(PapermillExecutionError):  # Its cell holds the error.
                 execute(path, parameters, executed, **control)

@@ -8,11 +8,13 @@ from pathlib import Path
 import jinja2
 from pygments.formatters import HtmlFormatter
 
-from kernellib._files import write_whole
 from kernellib.publish import page
+from kernellib.publish._paths import without_local_paths
+from kernellib.publish._scratch import scratch
+from kernellib.publish.running import reading_order
 from kernellib.publish.runs import Run
 from kernellib.publish.summary import Summary
-from kernellib.viz.explorer import Fragment
+from kernellib.viz.fragments import Fragment
 
 INDEX = "index.html"
 _GENERATOR = '<meta name="generator" content="kernellib">'
@@ -43,16 +45,20 @@ def prepare(folder: Path, names: Sequence[str]) -> None:
 def publish(folder: Path, runs: Iterable[Run], explorer: Fragment) -> None:
     """Add the runs to the reports that `folder` has. Nothing is written until every page is ready."""
     pages = {path.name: _read(path) for path in folder.glob("*.html") if path.is_file()}
-    pages |= {f"{run.name}.html": _report(run) for run in runs}
-    summaries = {name: summary for name in sorted(pages) if (summary := Summary.in_page(pages[name]))}
+    pages |= {f"{run.name}.html": _report(without_local_paths(run)) for run in runs}
+    names = sorted(sorted(pages), key=reading_order)
+    summaries = {name: summary for name in names if (summary := Summary.in_page(pages[name]))}
     order = [None, *summaries.items(), None]
     ready = {}
     for before, name, after in zip(order, summaries, order[2:], strict=False):
         links = _templates.get_template("neighbours.html").render(before=before, after=after)
         ready[name] = _NEIGHBOURS.sub(links.replace("\\", r"\\"), pages[name])
     ready[INDEX] = _templates.get_template("index.html").render(summaries=summaries, explorer=explorer)
-    for name, html in ready.items():
-        write_whole(folder / name, html)
+    with scratch(inside=folder) as staging:
+        for name, html in ready.items():
+            (staging.folder / name).write_text(html, encoding="utf-8")
+        for name in ready:
+            (staging.folder / name).replace(folder / name)
 
 
 def _report(run: Run) -> str:

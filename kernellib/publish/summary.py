@@ -8,6 +8,7 @@ from typing import Any
 
 from bs4 import BeautifulSoup
 
+from kernellib.publish.parameters import INJECTED_TAG, assignments, changed
 from kernellib.publish.prose import to_html
 from kernellib.publish.runs import Run
 
@@ -25,6 +26,8 @@ class Summary:
     device: str
     versions: str
     failure: str | None
+    # Those that differ from the notebook's defaults, such as "length = 200".
+    parameters: list[str]
 
     @classmethod
     def of(cls, run: Run) -> "Summary":
@@ -46,6 +49,7 @@ class Summary:
             device=run.device,
             versions=run.versions,
             failure=run.failure and run.failure.splitlines()[0][:_FAILURE_CHARACTERS],
+            parameters=changed(run.notebook),
         )
 
     def as_tag(self) -> str:
@@ -53,12 +57,23 @@ class Summary:
 
     @classmethod
     def in_page(cls, page: str) -> "Summary | None":
-        """None for a page that is not a report of this version's making."""
+        """None for a page that is not a report."""
         tag = re.search(r'<meta name="kernellib-summary" content="([^"]*)">', page)
+        if not tag:
+            return None
         try:
-            return cls(**json.loads(html.unescape(tag[1]))) if tag else None
+            stored = json.loads(html.unescape(tag[1]))
+            if "parameters" not in stored:
+                stored["parameters"] = _parameters_in(page)
+            return cls(**stored)
         except (ValueError, TypeError):
             return None
+
+
+def _parameters_in(page: str) -> list[str]:
+    """A report of release 0.1.0 has them only in its injected cell."""
+    cell = BeautifulSoup(page, "html.parser").select_one(f".celltag_{INJECTED_TAG} .input_area")
+    return assignments(cell.text) if cell else []
 
 
 def _cover(cells: list[Any]) -> tuple[str | None, str]:

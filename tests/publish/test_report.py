@@ -4,13 +4,14 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import pytest
 from bs4 import BeautifulSoup
 
-from kernellib.publish import runs
+from kernellib.publish import running, runs
 from kernellib.publish.running import copy_shipped, shipped
 from tests.publish.writing import report, write_notebook
 
@@ -79,31 +80,66 @@ for _ in range({1200 * overlap}):
     assert first.device.startswith(gpu or "CPU")
 
 
-@pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
-def test_an_interrupted_run_leaves_the_previous_reports_and_no_process(interrupt, tmp_path):
-    out, pid = tmp_path / "out", tmp_path / "pid"
+# It makes a temporary file and a child, and then holds the GIL, so that no thread of the kernel can end it.
+STUCK = """import ctypes, os, subprocess, tempfile
+tempfile.mkstemp()
+os.symlink(f"/proc/{subprocess.Popen(['sleep', '100']).pid}", f"{label}/child")
+os.symlink(f"/proc/{os.getpid()}", f"{label}/kernel")
+ctypes.PyDLL(None).sleep(100)"""
+
+
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGKILL, -9)],
+    ids=["SIGINT", "SIGTERM", "SIGHUP", "SIGKILL"],
+)
+def test_a_killed_run_leaves_the_previous_reports_and_no_process_or_file(number, status, tmp_path, tmp_path_factory):
+    # The path of a socket has at most 107 bytes, so the temporary folder needs a short name.
+    out, temporary = tmp_path / "out", tmp_path_factory.mktemp("t")
     out.mkdir()
     previous = {"index.html": '<meta name="generator" content="kernellib">', "quick.html": "old", "slow.html": "older"}
     for name, text in previous.items():
         (out / name).write_text(text)
-    quick = write_notebook(tmp_path / "quick.ipynb")
-    slow = write_notebook(
-        tmp_path / "slow.ipynb", f"import os, time\nos.symlink(f'/proc/{{os.getpid()}}', '{pid}')\ntime.sleep(100)"
-    )
+    quick, slow = write_notebook(tmp_path / "quick.ipynb"), write_notebook(tmp_path / "slow.ipynb", STUCK)
+
+    def hear_signals():
+        # A shell's background jobs inherit an ignored SIGINT, and those of nohup an ignored SIGHUP.
+        for each in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(each, signal.SIG_DFL)
+
     with subprocess.Popen(
-        [sys.executable, "-m", "kernellib", "report", quick, slow, "--out", out],
+        [sys.executable, "-m", "kernellib", "report", quick, slow, "--out", out, "-p", "label", tmp_path],
         stderr=subprocess.PIPE,
         text=True,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-        # A shell's background jobs inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        env=os.environ | {"TMPDIR": str(temporary)},
+        preexec_fn=hear_signals,
+        process_group=0,
     ) as command:
         assert any(line.startswith("1/2 quick ran") for line in command.stderr)
-        wait_until(pid.exists)
-        command.send_signal(interrupt)
-        assert command.wait(30) == (130 if interrupt == signal.SIGINT else -interrupt)
+        wait_until((tmp_path / "kernel").exists)
+        assert list(temporary.iterdir())
+        os.killpg(command.pid, number)
+        assert command.wait(30) == status
     assert {path.name: path.read_text() for path in out.iterdir()} == previous
-    wait_until(lambda: not Path(pid, "cwd").exists())
+    wait_until(lambda: not any(Path(tmp_path, process, "cwd").exists() for process in ("kernel", "child")))
+    wait_until(lambda: not list(temporary.iterdir()))
+
+
+def test_a_page_has_none_of_the_authors_paths(tmp_path, monkeypatch):
+    helpers = tmp_path / "private" / "helpers"
+    helpers.mkdir(parents=True)
+    (helpers / "mine.py").write_text("import warnings, jinja2\ndef go():\n warnings.warn('hm')\n jinja2.Template('{{')")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    cell = "import os, sys, warnings\nsys.path.append(label)\nprint(os.getcwd(), sys.executable)\nwarnings.warn('cell')"
+    write_notebook(Path("paths.ipynb"), cell, "import mine; mine.go()")
+    assert report("paths.ipynb", "-p", "label", helpers, "--out", "out").exit_code == 1
+    texts = {page.stem: BeautifulSoup(page.read_text(), "html.parser").text for page in Path("out").iterdir()}
+    assert "mine.py:3: UserWarning" in texts["paths"]
+    assert "File jinja2/environment.py" in texts["paths"]
+    for page in Path("out").iterdir():
+        for private in (tmp_path.name, sys.prefix, sys.base_prefix + "/", tempfile.gettempdir() + "/"):
+            assert private not in page.read_text()
 
 
 @pytest.mark.parametrize(
@@ -111,6 +147,7 @@ def test_an_interrupted_run_leaves_the_previous_reports_and_no_process(interrupt
     [
         (["nothing"], "'nothing' matches no notebook; choose from"),
         (["gdn", "-p", "modle", "x"], "no notebook here has a parameter 'modle'"),
+        ([""], "'' matches no notebook"),
         (["gdn", "-p", "model"], "-p needs a name and a value"),
         ([__file__.replace(".py", ".ipynb")], "matches no notebook"),
     ],
@@ -144,3 +181,30 @@ def test_lab_copies_notebooks_only_into_a_folder_without_any(tmp_path):
     copies[0].write_text("my edits")
     copy_shipped(tmp_path / "new")
     assert copies[0].read_text() == "my edits"
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("gdn", "01_gdn_decode 01b_gdn_speed"),
+        ("GDN", "01_gdn_decode 01b_gdn_speed"),
+        ("gdn_speed", "01b_gdn_speed"),
+        ("01", "01_gdn_decode"),
+        ("1", "01_gdn_decode"),
+        ("01b", "01b_gdn_speed"),
+        ("01_gdn_decode.ipynb", "01_gdn_decode"),
+        ("0", "000_a_first_kernel 00_audit"),
+        ("00", "00_audit"),
+        ("000", "000_a_first_kernel"),
+        ("4", "04a_paged 04b_paged_speed"),
+        ("04a_paged", "04a_paged"),
+        ("fp4", "06_fp4"),
+        ("10", "10_survey"),
+    ],
+)
+def test_what_a_name_means(name, meant, tmp_path, monkeypatch):
+    stems = ["10_survey", "06_fp4", "04b_paged_speed", "04a_paged", "01b_gdn_speed", "01_gdn_decode"]
+    for stem in [*stems, "00_audit", "000_a_first_kernel"]:
+        (tmp_path / f"{stem}.ipynb").touch()
+    monkeypatch.setattr(running, "NOTEBOOKS", tmp_path)
+    assert [path.stem for path in running.select(name)] == meant.split()

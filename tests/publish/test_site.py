@@ -1,4 +1,7 @@
+import html
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from bs4 import BeautifulSoup
@@ -6,7 +9,7 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_outp
 
 from kernellib.publish import site
 from kernellib.publish.runs import Run
-from kernellib.viz.explorer import Fragment
+from kernellib.viz.fragments import Fragment
 
 
 def figure(title, png, **cell):
@@ -76,7 +79,7 @@ def test_prose_has_its_sections_links_and_maths(tmp_path):
     anchors = [heading["id"] for heading in page.select("h2")]
     assert len(set(anchors)) == 2
     assert [link["href"] for link in page.select(".sections a")] == [f"#{anchor}" for anchor in anchors]
-    assert [link["href"] for link in page.select("main a")] == ["02_b.html#The-fix", "https://example.org/x.ipynb"]
+    assert [link["href"] for link in page.select("main p a")] == ["02_b.html#The-fix", "https://example.org/x.ipynb"]
     assert (page.main.code.text, page.math.text) == ("a_1_2", "a<b")
 
 
@@ -86,3 +89,64 @@ def test_pictures_in_markdown_are_embedded(tmp_path):
     with_pictures = replace(run("a", "# A\n\n![a](beside.png)", attached), folder=tmp_path)
     page = publish(tmp_path, with_pictures)["a"]
     assert [it["src"] for it in page.select("main img")] == ["data:image/png;base64,cG5n", "data:image/png;base64,BBBB"]
+
+
+def test_reports_stand_in_reading_order(tmp_path):
+    names = ["00_first", "01_gdn", "01b_gdn_speed", "2_cache", "10_survey", "Mine", "mine 2", "mine 10", "notes"]
+    pages = publish(tmp_path, *(run(name, f"# {name}") for name in sorted(names)))
+    assert [link.text for link in pages["index"].select("article a")] == names
+    assert [link["href"] for link in pages["01b_gdn_speed"].select(".neighbours a")] == [
+        "./01_gdn.html",
+        "./2_cache.html",
+    ]
+
+
+def with_parameters(name, injected):
+    cells = {"parameters": "size = 1\nlabel = 'a'", "injected-parameters": f"# Parameters\n{injected}"}
+    return run(name, f"# {name}", *(new_code_cell(code, metadata={"tags": [tag]}) for tag, code in cells.items()))
+
+
+def marks(page):
+    return [[code.text for code in card.select(".parameters code")] for card in page.select("article, main:has(.cell)")]
+
+
+def test_other_parameters_are_marked(tmp_path):
+    pages = publish(tmp_path, with_parameters("a", "size = 1\nlabel = '<b>'"), with_parameters("b", "size = 1"))
+    assert marks(pages["index"]) == [["label = '<b>'"], []]
+    assert marks(pages["a"]) == [["label = '<b>'"]]
+
+
+def test_reports_of_the_first_release_are_still_listed(tmp_path):
+    stored = {"finding": "Found", "picture": None, "date": "2026-01-02 03:04 UTC", "seconds": 5, "device": "CPU"}
+    injected = (
+        '<div class="celltag_injected-parameters"><div class="input_area"><pre># Parameters\nn = 2</pre></div></div>'
+    )
+    for name, cell in {"a": "", "b": injected}.items():
+        summary = html.escape(json.dumps(stored | {"title": name, "versions": "torch 1", "failure": None}))
+        (tmp_path / f"{name}.html").write_text(
+            f'<html><meta name="kernellib-summary" content="{summary}"><body>{cell}'
+            '<footer><nav class="neighbours"></nav></footer></body></html>'
+        )
+    pages = publish(tmp_path, run("c", "# c"))
+    assert marks(pages["index"]) == [[], ["n = 2"], []]
+    assert [link["href"] for link in pages["b"].select(".neighbours a")] == ["./a.html", "./c.html"]
+
+
+@pytest.mark.parametrize(
+    ("printed", "shown"),
+    [
+        ('File "{home}/my project/a.py", line 3', 'File "a.py", line 3'),
+        ("\x1b[32m~/my project/a.py:3\x1b[39m", "a.py:3"),
+        ("in {home}/my project.", "in .."),
+        ("{home}/my projects/a.py", "~/my projects/a.py"),
+        ("file://{home}/.cache/x", "file://~/.cache/x"),
+        ("'\\n/home/someone/else/b.py'", "'\\n…/b.py'"),
+        ("nvcc -I/home/someone/include", "nvcc -I…/include"),
+        *((text, text) for text in ["3 GB/s, a /b/c", "/dev/null /v1/models", "https://example.org/home/a/b"]),
+    ],
+)
+def test_how_a_path_is_shortened(printed, shown, tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: tmp_path)
+    cell = new_code_cell("go()", outputs=[new_output("stream", text=printed.format(home=tmp_path))])
+    page = publish(tmp_path, replace(run("a", "# A", cell), folder=tmp_path / "my project"))["a"]
+    assert page.select_one(".output_stream").text.strip() == shown
