@@ -1,13 +1,20 @@
 """One look for every figure, and the way that a notebook shows and saves one."""
 
+from __future__ import annotations
+
 import io
+import textwrap
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
-import matplotlib
-from matplotlib.figure import Figure
+from kernellib.audit.model.findings import LaneState
+
+# Explorers take their colours from here, and must work without matplotlib. So it is loaded by the first figure.
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Arguments = ParamSpec("Arguments")
 
@@ -15,6 +22,33 @@ Arguments = ParamSpec("Arguments")
 BLUE, SKY, GREEN, ORANGE, RED, PURPLE = "#0072b2", "#56b4e9", "#009e73", "#e69f00", "#d55e00", "#cc79a7"
 INK, GREY, PALE = "#1f2933", "#7b8794", "#e4e7eb"
 WIDTH_INCHES = 9.0
+
+
+@dataclass(frozen=True)
+class Mark:
+    label: str
+    colour: str
+    hatch: str = ""
+
+
+# The five states of a lane, from the mildest to the gravest. templates/scene.css paints the same marks.
+MARKS: dict[LaneState, Mark] = {
+    "live": Mark("live", BLUE),
+    "masked": Mark("masked, in range", GREY, "..."),
+    "masked-out-of-range": Mark("masked, out of range", ORANGE, "///"),
+    "out-of-range": Mark("live, out of range", RED, "xxx"),
+    "wrapped": Mark("wrapped", PURPLE, "\\\\\\"),
+}
+# Light colours that tell programs or warps apart. None of them is the colour of a state.
+TINTS = ("#a6d3f0", "#a5dcc6", "#f3e59a", "#cfc3ee", "#f5c9b0", "#c9dd9a", "#9fdde2")
+# The plain colour of each paint, for a page that may show no hatching.
+COLOURS: dict[str, str] = {
+    **{state: mark.colour for state, mark in MARKS.items()},
+    **{f"{kind}-{number}": tint for kind in ("tint", "shared") for number, tint in enumerate(TINTS)},
+    "tensor": PALE,
+    "chosen": BLUE,
+    "clash": RED,
+}
 
 SETTINGS: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
@@ -49,7 +83,11 @@ class Picture:
         figure.savefig(png, format="png", metadata={"Software": None})
         self._png = png.getvalue()
 
-    def save(self, folder: str | Path | None, name: str) -> "Picture":
+    @property
+    def title(self) -> str:
+        return self.figure.get_suptitle().replace("\n", " ")
+
+    def save(self, folder: str | Path | None, name: str) -> Picture:
         """Write `name`.png into `folder`, unless there is none."""
         if folder:
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -57,7 +95,7 @@ class Picture:
         return self
 
     def _repr_png_(self) -> tuple[bytes, dict[str, str]]:
-        return self._png, {"alt": self.figure.get_suptitle()}
+        return self._png, {"alt": self.title}
 
 
 def picture(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Picture]:
@@ -65,6 +103,8 @@ def picture(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Picture]:
 
     @wraps(draw)
     def styled(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Picture:
+        import matplotlib
+
         with matplotlib.rc_context(SETTINGS):
             return Picture(draw(*arguments, **keywords))
 
@@ -72,6 +112,13 @@ def picture(draw: Callable[Arguments, Figure]) -> Callable[Arguments, Picture]:
 
 
 def new_figure(conclusion: str, height_inches: float) -> Figure:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(WIDTH_INCHES, height_inches))
-    figure.suptitle(conclusion, x=0.008, ha="left", parse_math=False)
+    figure.suptitle(wrap_title(conclusion), x=0.008, ha="left", parse_math=False)
     return figure
+
+
+def wrap_title(title: str) -> str:
+    """About 90 bold letters fit across a figure."""
+    return "\n".join(textwrap.fill(line, 90) for line in title.split("\n"))

@@ -1,10 +1,12 @@
 """Source code, diffs and tables for a notebook, always taken from the real thing."""
 
 import difflib
+import html
 import inspect
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+import tokenize
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from pygments import highlight
@@ -12,8 +14,9 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 from pygments.style import Style
 from pygments.token import Comment, Generic, Keyword, Name, Number, String
+from rich.table import Table
 
-from kernellib.viz.explorer import Fragment, render
+from kernellib.viz.fragments import Fragment, render
 
 # With any unit, as in "8.59 GB".
 _NUMBER = re.compile(r"(-?[\d,.]+ ?\S*)?")
@@ -36,13 +39,38 @@ class _Style(Style):
     }
 
 
-def source(definition: Any, start: str = "", stop: str = "") -> Fragment:
-    """The source of a function, kernel or class, from the first line with `start` to the next one with `stop`."""
-    # A Triton kernel keeps its Python function in `fn`.
-    lines, first_number = inspect.getsourcelines(getattr(definition, "fn", definition))
-    first = _find(start, lines, 0)
-    last = _find(stop, lines, first) if stop else len(lines) - 1
-    return listing(textwrap.dedent("".join(lines[first : last + 1])), "python", first_number + first)
+def source(definition: Any, start: str = "", stop: str = "", *, after: str = "") -> Fragment:
+    """The source of a function, kernel or class, from the first line with `start` to the next one with `stop`.
+
+    With `after`, it starts below the line with that text, so that one stage of a kernel follows another.
+    """
+    lines, first_number = lines_of(definition, start, stop, after=after)
+    return listing(textwrap.dedent("".join(lines)), "python", first_number)
+
+
+def sources(*definitions: Any) -> Fragment:
+    """Several whole definitions, such as the helpers of a stage."""
+    listings = [source(definition) for definition in definitions]
+    return Fragment("".join(each.html for each in listings), "\n".join(each.summary for each in listings))
+
+
+def lines_of(definition: Any, start: str = "", stop: str = "", *, after: str = "") -> tuple[list[str], int]:
+    """The lines that `source` shows, and the number of the first in its file."""
+    # A Triton kernel keeps its Python function in `fn`, and an autotuner keeps the kernel there.
+    while hasattr(definition, "fn"):
+        definition = definition.fn
+    lines, first_number = inspect.getsourcelines(definition)
+    first = _find(start, lines, _end_of_statement(lines, _find(after, lines, 0)) + 1 if after else 0)
+    last = _end_of_statement(lines, _find(stop, lines, first)) if stop else len(lines) - 1
+    return lines[first : last + 1], first_number + first
+
+
+def _end_of_statement(lines: Sequence[str], number: int) -> int:
+    """A stage does not end inside a pair of brackets."""
+    ends = (each for each in tokenize.generate_tokens(iter(lines).__next__) if each.type == tokenize.NEWLINE)
+    if lines[number].lstrip().startswith("#"):
+        return number
+    return next(each.start[0] - 1 for each in ends if each.start[0] > number)
 
 
 def diff(before: str, after: str, context: int = 2) -> Fragment:
@@ -57,9 +85,22 @@ def table(rows: Sequence[Mapping[str, object]], caption: str = "") -> Fragment:
     return render("table.html", "\n".join(map(str, rows)), rows=rows, sides=sides, caption=caption)
 
 
+def from_rich(parts: Iterable[object]) -> Fragment:
+    """The tables and lines that a command prints, as HTML, which can follow the width of the page."""
+    fragments = []
+    for part in parts:
+        if isinstance(part, Table):
+            headings = [str(column.header) for column in part.columns]
+            rows = zip(*(map(str, column.cells) for column in part.columns), strict=True)
+            fragments.append(table([dict(zip(headings, row, strict=True)) for row in rows]))
+        else:
+            fragments.append(Fragment(f"<p>{html.escape(str(part))}</p>", str(part)))
+    return Fragment("\n".join(it.html for it in fragments), "\n".join(it.summary for it in fragments))
+
+
 def _find(text: str, lines: Sequence[str], start: int) -> int:
     for number in range(start, len(lines)):
-        if text in lines[number]:
+        if text in lines[number] and lines[number].strip():
             return number
     raise ValueError(f"the source has no line with {text!r}")
 
@@ -73,6 +114,7 @@ def listing(text: str, language: str, first_number: int | None = None) -> Fragme
         cssclass="kl-source",
         cssstyles="color: var(--jp-content-font-color1, #1f2933); overflow-x: auto; padding: 8px 10px; "
         "border: 1px solid var(--jp-border-color1, #cbd2d9); border-radius: 6px",
-        prestyles="margin: 0; color: inherit; background: none; white-space: pre; font-size: 12px",
+        # Only the padded box scrolls. Glyphs reach a pixel below the last line, which would give the text a scrollbar.
+        prestyles="margin: 0; overflow: visible; color: inherit; background: none; white-space: pre; font-size: 12px",
     )
     return Fragment(highlight(text, get_lexer_by_name(language), formatter), text)

@@ -1,11 +1,13 @@
 """What every page and every explorer must do in a browser."""
 
+import ast
+import functools
 import re
 from urllib.parse import urlsplit
 
-from kernellib.incidents.gdn_pool import HEAD_ELEMENTS, MODELS, STATE_BYTES
-from kernellib.viz._growing_tensors import state_pool
-from kernellib.viz.overflow_explorer import frame
+from kernellib.incidents.gdn.pool import HEAD_ELEMENTS, MODELS, STATE_BYTES
+from kernellib.viz.explorers._growing_tensors import state_pool
+from kernellib.viz.explorers.overflow import frame
 
 PHONE, DESKTOP = {"width": 360, "height": 740}, {"width": 1400, "height": 900}
 STATE_POOL = state_pool(MODELS, STATE_BYTES, HEAD_ELEMENTS)
@@ -13,27 +15,52 @@ STATE_POOL = state_pool(MODELS, STATE_BYTES, HEAD_ELEMENTS)
 # A cell for each kind of explorer, by its `data-explorer`.
 EXPLORERS = {
     "overflow": """
-from kernellib.incidents.gdn_pool import HEAD_ELEMENTS, MODELS, STATE_BYTES
-from kernellib.viz.overflow_explorer import explore_overflow
+from kernellib.incidents.gdn.pool import HEAD_ELEMENTS, MODELS, STATE_BYTES
+from kernellib.viz.explorers.overflow import explore_overflow
 explore_overflow(MODELS, STATE_BYTES, HEAD_ELEMENTS, model="Qwen3-Next-80B-A3B", dtype="float32", padding_heads=1)
 """,
     "lanes": """
-from kernellib.audit.findings import Access, Lane, LaneTrace
-from kernellib.audit.records import SourceLine
+from kernellib.audit.model.findings import Access, Lane, LaneTrace
+from kernellib.audit.model.records import SourceLine
 from kernellib.viz.lane_explorer import explore_lanes
 def tail(length):
     lanes = tuple(Lane(n, n, n, "live" if n < length else "out-of-range") for n in range(8))
     return LaneTrace(Access(0, "load", "$x$", SourceLine("kernel.py", 7)), (0, 0, 0), (), lanes, 0, length, 4)
 explore_lanes({str(length): tail(length) for length in (8, 7, 6)}, slider="length")
 """,
-    "scales": "from kernellib.viz.scale_explorer import explore_scales\nexplore_scales(2880, 90)",
+    "tiles": """
+import torch
+from kernellib import workbench
+from kernellib.ops import moe
+workbench.tiles(lambda: moe.moe_fused_topk(torch.randn(9, 60, device="cuda"), 2, True))
+""",
+    "stepper": """
+import torch
+from kernellib import workbench
+from kernellib.ops import moe
+workbench.step(lambda: moe.moe_fused_topk(torch.randn(4, 64, device="cuda"), 2, True))
+""",
+    "ptx": """
+from kernellib import workbench
+from kernellib.incidents.gdn import cases as gdn_cases
+from kernellib.ops import gdn
+workbench.ptx(gdn_cases.any_slot, edits=workbench.edit(gdn, TILE_ELEMENTS=2048), slots=8, heads=32)
+""",
+    "scales": "from kernellib.viz.explorers.scales import explore_scales\nexplore_scales(2880, 90)",
 }
 # Outputs with no controls, by the selector of each.
 STILLS = {
     ".kl-source:has(pre)": "from kernellib.viz import text\ntext.diff('i = slot\\nkept', 'i = int64(slot)\\nkept')",
+    ".kl-check": """
+import torch
+from kernellib import workbench
+from kernellib.ops import moe
+wrong = workbench.edit(moe).replace("weights * scale", "weights * 2")
+workbench.check(lambda: moe.moe_fused_topk(torch.randn(4, 64, device="cuda"), 2, True), edits=wrong, audit=False)
+""",
     ".kl-audit": """
 from kernellib import audit
-from kernellib.incidents import moe_cases
+from kernellib.incidents.moe import cases as moe_cases
 audit.check(moe_cases.small_router, experts=256, topk=8, rows=range(1, 2**24))
 """,
 }
@@ -70,6 +97,15 @@ _CONTRASTS = """root => {
     return [it.outerHTML.slice(0, 100), Math.max(ratio, 1 / ratio)];
   });
 }"""
+
+
+@functools.cache
+def explorer_html(kind):
+    """What the cell in EXPLORERS shows, without the cost of a Jupyter kernel."""
+    *statements, last = ast.parse(EXPLORERS[kind]).body
+    names = {}
+    exec(compile(ast.Module(statements, []), kind, "exec"), names)
+    return eval(ast.unparse(last), names)._repr_html_()
 
 
 class Watch:

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from kernellib.ops.fp4._layout import padded
-from kernellib.viz.scale_explorer import SHUFFLES, Matrix, explore_scales, frame
+from kernellib.viz.explorers.scales import SHUFFLES, Matrix, explore_scales, frame
 from tests.browser import pages
 
 DOWN = Matrix(2880, 90)
@@ -84,6 +84,33 @@ def test_the_pointer_chooses_a_scale_or_a_byte(open_explorer):
     check(explorer, shuffled, 2816 + 96 + 5, 9)
 
 
+@pytest.mark.parametrize("way", ["typed", "clicked"])
+def test_a_passing_pointer_does_not_lose_the_chosen_scale(way, open_explorer):
+    explorer = open_explorer()
+    mouse, matrix, tile = explorer.page.mouse, explorer.locator(".kl-matrix"), explorer.locator(".kl-tile")
+    mouse.move(*centre(matrix, 50, 92, 100, 128))
+    mouse.move(0, 0)
+    check(explorer, DOWN, 37, 89)
+    if way == "typed":
+        explorer.locator("[name=row]").fill("5")
+        explorer.locator("[name=column]").fill("7")
+    else:
+        mouse.click(*centre(matrix, 7, 92, 5, 128))
+    for point in (centre(matrix, 50, 92, 100, 128), centre(tile, 13, 16, 9, 32), (0, 0)):
+        mouse.move(*point)
+        check(explorer, DOWN, 5, 7)
+    mouse.click(*centre(matrix, 50, 92, 100, 128))
+    check(explorer, DOWN, 100, 50)
+
+
+def test_a_size_that_has_no_room_for_the_chosen_scale_says_so(open_explorer):
+    explorer = open_explorer()
+    explorer.locator("[name=columns]").fill("8")
+    expect(explorer.get_by_role("status")).to_contain_text("no row 37, column 89")
+    explorer.locator("[name=columns]").fill("96")
+    expect(explorer.get_by_role("status")).to_be_empty()
+
+
 def test_a_tap_chooses_and_the_panes_stay_where_they_are(open_explorer):
     explorer = open_explorer(pages.PHONE, has_touch=True)
     tile = explorer.locator(".kl-tile")
@@ -128,4 +155,5 @@ def test_what_is_typed_is_brought_into_range(open_explorer):
         explorer.locator(f"[name={name}]").fill(typed)
         explorer.locator(f"[name={name}]").blur()
         expect(explorer.locator(f"[name={name}]")).to_have_value(kept)
+        expect(explorer.get_by_role("status")).to_contain_text(f"so {typed or 'an empty field'} is read as {kept}.")
     check(explorer, Matrix(96, 1), 127, 0)

@@ -8,10 +8,23 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from kernellib.viz._growing_tensors import KV_CACHE, ROUTER_LOGITS
-from kernellib.viz.overflow_explorer import CARDS, LINE_END, Choice
+from kernellib.viz.explorers._growing_tensors import KV_CACHE, ROUTER_LOGITS
+from kernellib.viz.explorers.overflow import CARDS, LINE_END, Choice
 from tests.browser import pages
 from tests.publish.writing import report, write_notebook
+
+LISTING = "from kernellib.viz import text\ntext.source(text.table)"
+WIDE_TABLE = "text.table([{'line': 'ops/fused_neighborhood_attention.py:188', 'offset': 2**31, 'wraps to': -(2**31)}])"
+# Boxes that scroll up and down, of which a page should have none outside its explorers.
+SCROLLING = """[...document.querySelectorAll("main *:not(.kl-explorer *, .sections, math)")]
+  .filter(it => ["auto", "scroll"].includes(getComputedStyle(it).overflowY) && it.scrollHeight > it.clientHeight)
+  .map(it => it.outerHTML.slice(0, 100))"""
+# Fonts with tall glyphs, such as Noto Sans Mono, reach past a line's box. This makes one of a font that CI has.
+TALL_FONT = """@font-face { font-family: tall; src: local("DejaVu Sans Mono");
+  ascent-override: 107%; descent-override: 30% }
+pre { font-family: tall !important }"""
+CUT_CELLS = """[...document.querySelectorAll("table:has(thead):not(.kl-explorer *, .kl-audit *) td")]
+  .filter(it => it.getBoundingClientRect().right > innerWidth).map(it => it.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +34,8 @@ def site(browser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     explorers = write_notebook(folder / "explorers.ipynb", *pages.EXPLORERS.values())
     failing = write_notebook(folder / "failing.ipynb", "raise KeyError('slot' * 100)", prose="# Fails\n## Here")
-    assert report(explorers, failing, "--out", folder).exit_code == 1
+    listings = write_notebook(folder / "listings.ipynb", LISTING, WIDE_TABLE, prose="# Lists\n## One\n## Two")
+    assert report(explorers, failing, listings, "--out", folder).exit_code == 1
     assert "every cell passed" in (folder / "explorers.html").read_text()
     return folder
 
@@ -33,6 +47,10 @@ def test_every_page_fits_and_its_explorers_work(viewport, site, watch):
         page = watch.open(path.as_uri(), viewport)
         assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"], path.name
         assert page.evaluate("[...document.images].every(image => image.naturalWidth)"), path.name
+        page.add_style_tag(content=TALL_FONT)
+        page.evaluate("document.fonts.load('12px tall')")
+        assert (page.evaluate(SCROLLING), page.evaluate(CUT_CELLS)) == ([], []), path.name
+        expect(page.locator(".sections a:visible")).to_have_count(page.locator(".text_cell h2").count())
         for explorer in page.locator(".kl-explorer").all():
             kinds.add(explorer.get_attribute("data-explorer"))
             pages.check_looks(explorer)
@@ -72,6 +90,7 @@ def test_on_a_phone_a_tap_enlarges_a_figure_and_another_shrinks_it(watch, tmp_pa
 def test_without_scripts_the_first_frame_shows_and_no_control_pretends(site, watch):
     page = watch.open((site / "index.html").as_uri(), java_script_enabled=False)
     expect(page.locator(".kl-verdict")).to_contain_text("Slot 3,971: 3 of 32 heads go wrong.")
+    expect(page.locator(".kl-notice")).to_be_visible()
     expect(page.locator(".kl-explorer :enabled:not(option)")).to_have_count(0)
 
 
@@ -116,3 +135,17 @@ def test_a_half_typed_padding_does_not_move_the_slot(site, watch):
     for typed in ("4000", "1"):
         explorer.locator("[name=padding]").fill(typed)
     expect(explorer.locator("[name=index]")).to_have_value("3971")
+
+
+def test_the_overflow_explorer_moves_to_a_new_models_limit_and_keeps_each_tab(site, watch):
+    explorer = watch.open((site / "index.html").as_uri()).locator(".kl-explorer")
+    tabs = {tensor.unit: explorer.get_by_role("button", name=tensor.label) for tensor in (pages.STATE_POOL, KV_CACHE)}
+    tabs["page"].click()
+    explorer.locator("[name=model]").select_option("Llama-2-7B")
+    pages.check_overflow_numbers(explorer, Choice(KV_CACHE, "Llama-2-7B", "bfloat16"), 16_384)
+    explorer.locator("[name=dtype]").select_option("float8")
+    explorer.locator("[name=index]").fill("77")
+    tabs["slot"].click()
+    pages.check_overflow_numbers(explorer, Choice(pages.STATE_POOL, "Qwen3-Next-80B-A3B", "float32", 1), 3971)
+    tabs["page"].click()
+    pages.check_overflow_numbers(explorer, Choice(KV_CACHE, "Llama-2-7B", "float8"), 77)

@@ -5,8 +5,9 @@ import subprocess
 import pytest
 import torch
 
-from kernellib.incidents import moe_balance, moe_cases
-from kernellib.incidents.moe_models import MODELS, Router
+from kernellib.incidents.moe import balance as moe_balance
+from kernellib.incidents.moe import cases as moe_cases
+from kernellib.incidents.moe.models import MODELS, Router
 from kernellib.ops import moe
 
 # Threads take turns, so a first pass over a block stands in for its barrier.

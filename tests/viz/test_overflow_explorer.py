@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernellib.limits import index_limit, wrap
-from kernellib.viz._growing_tensors import KV_CACHE, ROUTER_LOGITS, state_pool
-from kernellib.viz.overflow_explorer import Choice, explore_overflow, frame
+from kernellib.viz.explorers._growing_tensors import KV_CACHE, ROUTER_LOGITS, state_pool
+from kernellib.viz.explorers.overflow import Choice, explore_overflow, frame
 
 POOL = state_pool({"mine": 32}, {"float32": 4}, 16384)
 PADDED = Choice(POOL, "mine", "float32", padding=1)

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernellib.ops import fp4
-from kernellib.viz.scale_explorer import SHUFFLES, Matrix, explore_scales, frame
+from kernellib.viz.explorers.scales import SHUFFLES, Matrix, explore_scales, frame
 
 
 def tiled(scales, block):

@@ -1,0 +1,1 @@
+"""The int32 offset into a pool of GDN states."""

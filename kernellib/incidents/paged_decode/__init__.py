@@ -1,0 +1,1 @@
+"""Page lengths that are read with the wrong integer type."""

@@ -1,0 +1,1 @@
+"""A misread `top_k`, and distributions to sample from."""

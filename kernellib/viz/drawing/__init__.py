@@ -1,0 +1,1 @@
+"""How lanes and values become boxes, which a figure and an explorer then draw alike."""

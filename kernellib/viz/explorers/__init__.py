@@ -1,0 +1,1 @@
+"""Interactive pages that work in JupyterLab and offline."""

@@ -1,0 +1,1 @@
+"""The figures of one family, of a benchmark or of a survey."""
