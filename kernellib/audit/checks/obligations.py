@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 
-from kernellib.audit.analysis.execution.results import Execution, LoopBound, MemoryAccess
-from kernellib.audit.analysis.explain.explainer import Explainer, describe_doubts, gap, name_of
+from kernellib.audit.analysis.execution.results import LoopBound, MemoryAccess
+from kernellib.audit.analysis.explain.explainer import Explainer, gap, name_of, why_unproved
 from kernellib.audit.analysis.explain.sites import Site, site_of
 from kernellib.audit.analysis.proof.replay import Replay
-from kernellib.audit.analysis.proof.solver import Answer, Solver, is_unbounded
+from kernellib.audit.analysis.proof.solver import Answer, is_unbounded
 from kernellib.audit.analysis.symbolic.expression import WRAP, Expr
 from kernellib.audit.checks.narrowing import with_fields_extracted
-from kernellib.audit.checks.simplifying import SimplifiedAccess, Simplifier
+from kernellib.audit.checks.simplifying import SimplifiedAccess
+from kernellib.audit.checks.subject import View
 from kernellib.audit.model.findings import Assumption, Finding, Gap
-from kernellib.audit.model.records import Launch
 from kernellib.audit.model.verdict import Check
 from kernellib.audit.ptx.syntax import Instruction
 
@@ -52,17 +52,14 @@ class Evidence:
 
 
 class Prover:
-    def __init__(
-        self, checks: Checks, launch: Launch, execution: Execution, solver: Solver, *, stop_at_fault: bool
-    ) -> None:
-        self.checks, self._launch, self._stop_at_fault = checks, launch, stop_at_fault
-        self.execution, self.solver = execution, solver
-        self.explainer = Explainer(launch, execution.programs)
-        self.simplifier = Simplifier(solver)
+    def __init__(self, checks: Checks, view: View, *, stop_at_fault: bool) -> None:
+        self.checks, self._launch, self._stop_at_fault = checks, view.launch, stop_at_fault
+        self.execution, self.solver = view.execution, view.solver
+        self.explainer, self.simplifier = view.explainer, view.simplifier
         self.evidence = Evidence()
         self._unproved_sites: set[Site] = set()
         self._proofs: set[tuple[MemoryAccess, Check]] = set()
-        self._last_of_site = {site_of(access, launch): access for access in execution.accesses}
+        self._last_of_site = {site_of(access, view.launch): access for access in view.execution.accesses}
 
     def run(self) -> Evidence:
         """Every access gets a quick check before any gets a thorough one, so that no hard proof delays a fault."""
@@ -125,9 +122,7 @@ class Prover:
         self.add_gap(access.instruction, reason)
 
     def why_unproved(self, answer: Answer) -> str:
-        if answer.doubts:
-            return describe_doubts(answer.doubts, self._launch)
-        return "the solver found neither a proof nor a counterexample"
+        return why_unproved(answer, self._launch)
 
     def _obligations(self, access: SimplifiedAccess) -> Iterator[Obligation]:
         """Yields each check's conditions, and records a proof if the caller has refuted them all."""

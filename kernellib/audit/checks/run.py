@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 from kernellib.audit.analysis import writes
@@ -12,11 +12,24 @@ from kernellib.audit.analysis.execution.results import Execution
 from kernellib.audit.analysis.execution.state import Options
 from kernellib.audit.analysis.explain.explainer import gap
 from kernellib.audit.analysis.explain.sites import site_of
+from kernellib.audit.analysis.footprints import TooComplexError
 from kernellib.audit.analysis.proof.solver import Solver
 from kernellib.audit.analysis.symbolic.expression import expression_pool
-from kernellib.audit.checks import alignment, assumptions, global_bounds, launch_limits, overflow, unsupported, warnings
+from kernellib.audit.checks import (
+    alignment,
+    assumptions,
+    barriers,
+    global_bounds,
+    launch_limits,
+    overflow,
+    races,
+    shared_bounds,
+    unsupported,
+    warnings,
+)
 from kernellib.audit.checks.obligations import Checks, Prover
-from kernellib.audit.model.findings import LaunchResult
+from kernellib.audit.checks.subject import Remark, Subject, View
+from kernellib.audit.model.findings import Assumption, Finding, Gap, LaunchResult
 from kernellib.audit.model.records import Launch
 from kernellib.audit.model.verdict import CHECKS, Check
 from kernellib.audit.ptx.flow import UnstructuredFlowError
@@ -31,6 +44,14 @@ _CHECKS = Checks(
     of_each_loop=(overflow.check_loop,),
     of_the_whole=(unsupported.check,),
 )
+# These take the addresses in global memory to be right, so they run only once those are proved.
+_OF_THE_LAUNCH: dict[Check, Callable[[Subject], Iterable[Remark]]] = {
+    "shared-bounds": shared_bounds.check,
+    "misaligned": alignment.check_shared,
+    "barrier": barriers.check,
+    "race": races.check,
+}
+_LATER = frozenset(_OF_THE_LAUNCH) - frozenset(_CHECKS.of_each_access)
 
 # Enough for a scan or a sum over a few thousand loaded values.
 _FINE_CROSSING_ATOMS = 8192
@@ -64,15 +85,61 @@ def analyse(
 
 
 def _analyse(launch: Launch, checks: Checks, so_far: LaunchResult, deadline: float, quick: bool) -> LaunchResult:
+    # Until their turn comes, the later checks count as skipped, so that a verdict speaks of the addresses alone.
+    result, view = _check_addresses(launch, checks, replace(so_far, skipped=so_far.skipped | _LATER), deadline, quick)
+    result = replace(result, skipped=so_far.skipped)
+    if result.faults or result.gaps:
+        # The shared half of the alignment check has not run.
+        return (
+            result if launch.compiler_manages_shared_memory else replace(result, proved=result.proved - {"misaligned"})
+        )
+    subject = Subject(view, deadline, quick=quick)
+    for name, check in _OF_THE_LAUNCH.items():
+        if name not in result.skipped and not (quick and result.faults):
+            result = _with_remarks(result, name, check, subject)
+    return result
+
+
+def _with_remarks(
+    result: LaunchResult, name: Check, check: Callable[[Subject], Iterable[Remark]], subject: Subject
+) -> LaunchResult:
+    remarks: list[Remark] = []
+    try:
+        for remark in check(subject):
+            remarks += [remark] * (remark not in remarks)
+            if subject.quick and isinstance(remark, Finding):
+                break
+    except TimeoutError:
+        remarks.append(gap(subject.launch, None, "the time limit ran out"))
+    except TooComplexError:
+        remarks.append(gap(subject.launch, None, "an address is too complex to be compared with another"))
+    faults = tuple(it for it in remarks if isinstance(it, Finding))
+    gaps = {replace(it, checks=()): it.checks for it in result.gaps}
+    gaps |= {it: (*gaps.get(it, ()), name) for it in remarks if isinstance(it, Gap)}
+    is_proved = all(isinstance(it, Assumption) for it in remarks) and (name in _LATER or name in result.proved)
+    return replace(
+        result,
+        findings=(*result.faults, *faults, *(it for it in result.findings if it.severity != "fault")),
+        gaps=tuple(replace(it, checks=checks) for it, checks in gaps.items()),
+        assumptions=(*result.assumptions, *(it for it in remarks if isinstance(it, Assumption))),
+        proved=result.proved | {name} if is_proved else result.proved - {name},
+    )
+
+
+def _check_addresses(
+    launch: Launch, checks: Checks, so_far: LaunchResult, deadline: float, quick: bool
+) -> tuple[LaunchResult, View]:
     execution, options = _execute_with_stores(launch, deadline)
-    result, vague = _judge(launch, checks, so_far, execution, deadline, quick)
+    view = View(launch, options, execution, deadline)
+    result, vague = _judge(checks, so_far, view, quick)
     if (result.verdict == "undecided" or (vague and not quick)) and (execution.approximated or execution.coarsened):
         finer = replace(options, unrolled=frozenset(execution.approximated), max_crossing_atoms=_FINE_CROSSING_ATOMS)
-        deadline = min(deadline, time.monotonic() + _SECOND_ATTEMPT_SECONDS)
+        sooner = min(deadline, time.monotonic() + _SECOND_ATTEMPT_SECONDS)
         with contextlib.suppress(TimeoutError):
-            second, _ = _judge(launch, checks, so_far, execute(launch, finer, deadline), deadline, quick)
-            return with_second_attempt(result, second)
-    return result
+            execution = execute(launch, finer, sooner)
+            second, _ = _judge(checks, so_far, View(launch, finer, execution, sooner), quick)
+            return with_second_attempt(result, second), View(launch, finer, execution, deadline)
+    return result, view
 
 
 def with_second_attempt(first: LaunchResult, second: LaunchResult) -> LaunchResult:
@@ -99,12 +166,10 @@ def _execute_with_stores(launch: Launch, deadline: float) -> tuple[Execution, Op
     return execution, options
 
 
-def _judge(
-    launch: Launch, checks: Checks, so_far: LaunchResult, execution: Execution, deadline: float, quick: bool
-) -> tuple[LaunchResult, bool]:
+def _judge(checks: Checks, so_far: LaunchResult, view: View, quick: bool) -> tuple[LaunchResult, bool]:
     """The result, and whether the address of some fault is only an example."""
-    solver = Solver(execution.facts, deadline)
-    evidence = Prover(checks, launch, execution, solver, stop_at_fault=quick).run()
+    launch, execution, solver = view.launch, view.execution, view.solver
+    evidence = Prover(checks, view, stop_at_fault=quick).run()
     findings, headroom, written = list(evidence.faults), None, writes.unbounded_writes(launch, execution)
     with contextlib.suppress(TimeoutError):
         written = writes.writes(launch, execution, solver)

@@ -33,8 +33,14 @@ class Simplifier:
     def __init__(self, solver: Solver) -> None:
         self._solver = solver
         self._cleaners: dict[Expr, Rewrite] = {}
+        self._simplified: dict[MemoryAccess, SimplifiedAccess] = {}
 
     def simplify(self, access: MemoryAccess) -> SimplifiedAccess:
+        if access not in self._simplified:
+            self._simplified[access] = self._simplify(access)
+        return self._simplified[access]
+
+    def _simplify(self, access: MemoryAccess) -> SimplifiedAccess:
         mask, offset = specialised(access.path, (access.mask, access.offset))
         unmasked, (offset, nbytes) = self.drop_impossible_overflows(all_of([access.path, mask]), offset, access.nbytes)
         return SimplifiedAccess(access, offset, nbytes, unmasked, machine(unmasked), intended(unmasked))

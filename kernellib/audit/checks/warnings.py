@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kernellib.audit.analysis.execution.results import Execution, MemoryAccess, Value
 from kernellib.audit.analysis.explain.explainer import Explainer, location_of
 from kernellib.audit.analysis.explain.sites import Site, site_of
-from kernellib.audit.analysis.geometry import storage_extent, view_extent, ways_out
+from kernellib.audit.analysis.geometry import in_a_gap, storage_extent, view_extent, ways_out
 from kernellib.audit.analysis.proof.solver import Solver
 from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, at_least, negate
@@ -48,6 +48,7 @@ def _suspicions(access: MemoryAccess) -> Iterator[tuple[Kind, Expr, Value | None
     storage, view = storage_extent(access.tensor), view_extent(access.tensor)
     for outside in ways_out(offset, nbytes, view) if view != storage else ():
         yield "outside-view", all_of([live, outside]), None
+    yield "outside-view", all_of([live, in_a_gap(offset, nbytes, access.tensor)]), None
     for outside in ways_out(offset, nbytes, storage):
         yield "masked-lanes", all_of([machine(access.path), negate(machine(access.mask)), outside]), None
     for value, word in narrow_offsets(access):

@@ -62,6 +62,26 @@ class Landing:
 
 
 @dataclass(frozen=True)
+class RacingAccess:
+    """One side of a race."""
+
+    operation: Operation
+    tensor: str
+    source: SourceLine
+    witness: Witness
+
+
+@dataclass(frozen=True)
+class Race:
+    """Two accesses that nothing orders. They meet `offset_bytes` after the start of the first one's tensor or array."""
+
+    space: Literal["global", "shared"]
+    offset_bytes: int
+    first: RacingAccess
+    second: RacingAccess
+
+
+@dataclass(frozen=True)
 class Finding:
     """`file` and `line` are the place to blame: the operation that wrapped, the access, or the launch."""
 
@@ -81,6 +101,7 @@ class Finding:
     # Such as "3,971 x 540,672 + 475,136 = 2,147,483,648, wraps to -2,147,483,648".
     arithmetic: str | None = None
     landing: Landing | None = None
+    race: Race | None = None
 
     @property
     def severity(self) -> Severity:
@@ -96,6 +117,8 @@ class Gap:
     line: int
     reason: str
     covered: str = ""
+    # The checks that it leaves unproved, if skipping them would remove it.
+    checks: tuple[Check, ...] = ()
 
 
 @dataclass(frozen=True)

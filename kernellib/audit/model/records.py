@@ -17,6 +17,8 @@ class ValueRange:
     attained: bool = True
     # True if element i of the storage holds exactly `low + i * step`, as after `arange`. Never `attained`.
     ordered: bool = False
+    # True if no two elements are equal, as in a permutation.
+    distinct: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Storage:
     nbytes: int
     contents: bytes | None = None
     values: ValueRange | None = None
+    # What its start is known to be a multiple of. CUDA's allocators give 256 bytes.
+    alignment: int = 256
 
 
 @dataclass(frozen=True)
@@ -88,3 +92,5 @@ class Launch:
     launcher: Literal["cuda", "triton"] = "cuda"
     # Triton's IR, which keeps the narrow integer types that PTX loses.
     ttir: str = ""
+    # True for Triton, whose compiler lays out shared memory and places the barriers. In Gluon the author does.
+    compiler_manages_shared_memory: bool = False

@@ -43,6 +43,7 @@ _NUMBER = re.compile(r"0[xX][\da-fA-F]{1,8}|\d{1,9}")
 _INSTRUCTION = re.compile(r"(?:@\s*(!?)\s*([%\w$]+)\s+)?([a-z]\w*(?:\.[\w:]+)*)(?![\w.])(.*)", re.DOTALL)
 _DECLARATION = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([^=]*)")
 _DECLARED_NAME = re.compile(r"([%\w$]+)\s*(?:<(\d{1,9})>)?((?:\s*\[\s*\d{0,18}\s*\])*)")
+_ALIGNMENT = re.compile(r"\.align\s+(\d{1,9})")
 _WARP_SIZE = 32
 
 
@@ -213,7 +214,11 @@ class _Parser:
             raise PtxError(f"cannot read the declaration {text[:40]!r}", self._line)
         itemsize = types[0].bits // 8 * math.prod(int(word[1]) for word in words if word in ("v2", "v4"))
         shapes = {name: [int(n or 0) for n in re.findall(r"\[\s*(\d*)", shape)] for name, _, shape in declared}
-        return [Variable(name, spaces[0], itemsize * math.prod(shape), bool(shape)) for name, shape in shapes.items()]
+        alignment = int(aligned[1]) if (aligned := _ALIGNMENT.search(text)) else itemsize
+        return [
+            Variable(name, spaces[0], itemsize * math.prod(shape), bool(shape), alignment)
+            for name, shape in shapes.items()
+        ]
 
 
 def _without_comment(match: re.Match[str]) -> str:

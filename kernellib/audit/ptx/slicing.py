@@ -1,8 +1,9 @@
 """Keep only the instructions that can affect a global address, a mask or a branch."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from kernellib.audit.ptx import isa
 from kernellib.audit.ptx.flow import Block, Flow
@@ -11,6 +12,9 @@ from kernellib.audit.ptx.syntax import Instruction, registers_in
 # Local memory is followed as if it were a part of shared memory that each thread has to itself.
 ON_CHIP = (("shared",), ("local",))
 _MOVES = frozenset({"mov", "selp", "shfl", "ld", "ldu", "st", "atom", "red", "cp", "ldmatrix", "stmatrix"})
+_COLLECTIVE = frozenset(
+    {"shfl", "vote", "redux", "match", "bar", "barrier", "mma", "wmma", "wgmma", "movmatrix", "tcgen05"}
+)
 # They name memory, but neither fault nor change a value that the kernel reads.
 _HINTS = frozenset({"prefetch", "prefetchu", "applypriority", "createpolicy", "fence", "mbarrier"})
 
@@ -26,11 +30,17 @@ class Slice:
     reads_shared: bool
     # Whether some warps may wait for others in a different branch, so that the code's order is not the order in time.
     has_partial_barriers: bool
+    follows_floats: bool
 
 
 def is_float_arithmetic(instruction: Instruction) -> bool:
     """The analysis treats such a result as unknown, so the slice stops there."""
     return instruction.opcode not in _MOVES and any(type_.kind == "f" for type_ in instruction.types)
+
+
+def crosses_threads(instruction: Instruction) -> bool:
+    """Whether a thread's result may come from the registers of another."""
+    return instruction.opcode in _COLLECTIVE
 
 
 def is_hint(instruction: Instruction) -> bool:
@@ -68,8 +78,14 @@ def _is_partial_barrier(instruction: Instruction) -> bool:
 
 
 @lru_cache(maxsize=512)
-def address_slice(flow: Flow, followed_stores: frozenset[Instruction] = frozenset()) -> Slice:
+def address_slice(
+    flow: Flow, followed_stores: frozenset[Instruction] = frozenset(), follows_floats: bool = False
+) -> Slice:
+    """With `follows_floats`, the slice also has all that feeds any stored value."""
     everything = [instruction for block in flow.blocks for instruction in block.instructions]
+    if follows_floats:
+        followed_stores |= {instruction for instruction in everything if instruction.opcode == "st"}
+    inputs = partial(_inputs, followed_stores=followed_stores, follows_floats=follows_floats)
     definitions = defaultdict(list)
     for instruction in everything:
         for register in instruction.writes:
@@ -81,6 +97,7 @@ def address_slice(flow: Flow, followed_stores: frozenset[Instruction] = frozense
     pending += [instruction for instruction in everything if instruction.opcode == "tensormap"]
     pending += [block.jump for block in flow.blocks if block.jump is not None]
     shared_stores = [instruction for instruction in everything if writes_shared(instruction)]
+    pending += shared_stores if follows_floats else []
     while pending:
         instruction = pending.pop()
         if instruction in kept:
@@ -89,20 +106,20 @@ def address_slice(flow: Flow, followed_stores: frozenset[Instruction] = frozense
         if _reads_shared(instruction):
             pending += shared_stores
             shared_stores = []
-        for register in _inputs(instruction, followed_stores):
+        for register in inputs(instruction):
             if register not in needed:
                 needed.add(register)
                 pending += definitions[register]
 
     instructions = {block: tuple(i for i in block.instructions if i in kept) for block in flow.blocks}
-    live = _liveness(flow, instructions, needed, followed_stores)
-    reads_shared, partial = any(map(_reads_shared, kept)), any(map(_is_partial_barrier, everything))
-    return Slice(instructions, live, followed_stores, frozenset(needed), reads_shared, partial)
+    live = _liveness(flow, instructions, needed, inputs)
+    reads_shared, by_parts = any(map(_reads_shared, kept)), any(map(_is_partial_barrier, everything))
+    return Slice(instructions, live, followed_stores, frozenset(needed), reads_shared, by_parts, follows_floats)
 
 
-def _inputs(instruction: Instruction, followed_stores: frozenset[Instruction]) -> list[str]:
+def _inputs(instruction: Instruction, followed_stores: frozenset[Instruction], follows_floats: bool) -> list[str]:
     inputs = [instruction.guard.name] if instruction.guard else []
-    if instruction.opcode == "call" or is_float_arithmetic(instruction):
+    if instruction.opcode == "call" or (is_float_arithmetic(instruction) and not follows_floats):
         return inputs
     stores_data = instruction.opcode in ("st", "atom", "red") and may_touch_global(instruction)
     if stores_data and instruction not in followed_stores:
@@ -114,7 +131,7 @@ def _liveness(
     flow: Flow,
     instructions: dict[Block, tuple[Instruction, ...]],
     needed: set[str],
-    followed_stores: frozenset[Instruction],
+    inputs: Callable[[Instruction], list[str]],
 ) -> dict[Block, frozenset[str]]:
     live: dict[Block, frozenset[str]] = {}
     overwritten: dict[Block, set[str]] = {}
@@ -125,7 +142,7 @@ def _liveness(
             if instruction.guard is None:
                 overwritten[block].update(instruction.writes)
                 used.difference_update(instruction.writes)
-            used.update(_inputs(instruction, followed_stores))
+            used.update(inputs(instruction))
         live[block] = frozenset(used & needed)
     changed = True
     while changed:

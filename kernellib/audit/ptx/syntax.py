@@ -133,6 +133,7 @@ class Variable:
     space: str
     nbytes: int
     is_array: bool
+    alignment: int = 1
 
 
 @dataclass(frozen=True, eq=False)

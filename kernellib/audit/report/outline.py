@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernellib.audit.model.cells import place_in_cell
-from kernellib.audit.model.findings import Finding, Gap, Witness
+from kernellib.audit.model.findings import Finding, Gap, RacingAccess, Witness
 from kernellib.audit.model.numerals import size_in_words
 from kernellib.audit.model.records import SourceLine
 from kernellib.audit.model.results import Result, Search
@@ -16,6 +16,7 @@ from kernellib.audit.model.sizes import spell, spell_all
 
 Row = tuple[str, str]
 _MOST_LOADED = 4
+_NOUNS = {"load": "load from", "store": "store to", "atomic": "atomic on", None: "access to"}
 
 
 @dataclass(frozen=True)
@@ -129,13 +130,16 @@ def _excerpt(run: Run, file: str, line: int) -> dict[int, str]:
 def _finding_section(findings: list[Finding], run: Run) -> Section:
     first, landing = findings[0], findings[0].landing
     rows = [("arithmetic", first.arithmetic), ("witness", _witness(first.witness, first) if first.witness else None)]
+    if first.race is not None:
+        rows = [(label, _racing(it, first)) for label, it in (("this", first.race.first), ("other", first.race.second))]
     if first.inlined_at:
         rows.append(("called from", ", from ".join(_near(call, first) for call in first.inlined_at)))
-    if first.tensor is not None:
+    if first.tensor is not None and first.race is None:
         size = f" ({size_in_words(landing.storage_bytes)} at this size)" if landing else ""
         rows.append(("access", f"{_access(first)}{size}"))
     rows.append(("lands", landing.description if landing else None))
-    rows.append(("also", ", ".join(dict.fromkeys(map(_access, findings[1:])))))
+    others = (_racing(it.race.second, it) if it.race else _access(it) for it in findings[1:])
+    rows.append(("also", ("; " if first.race else ", ").join(dict.fromkeys(others))))
     rows += [("autotune", run.config_of(first)), ("fix", first.advice)]
     return Section(
         first.severity,
@@ -154,8 +158,13 @@ def _near(source: SourceLine, finding: Finding) -> str:
 
 
 def _access(finding: Finding) -> str:
-    verb = {"load": "load from", "store": "store to", "atomic": "atomic on", None: "access to"}[finding.operation]
-    return f"{verb} {finding.tensor}" + (f" on {_near(finding.access, finding)}" if finding.access else "")
+    place = f" on {_near(finding.access, finding)}" if finding.access else ""
+    return f"{_NOUNS[finding.operation]} {finding.tensor}{place}"
+
+
+def _racing(access: RacingAccess, finding: Finding) -> str:
+    place, who = _near(access.source, finding), _witness(access.witness, finding)
+    return f"{_NOUNS[access.operation]} {access.tensor} on {place}, by {who}"
 
 
 def _ids(ids: tuple[int, int, int]) -> str:
@@ -171,7 +180,14 @@ def _witness(witness: Witness, finding: Finding) -> str:
 
 
 def _gap_section(gap: Gap, run: Run) -> Section:
-    rows = (("covered", gap.covered),) if gap.covered else ()
+    rows: tuple[Row, ...] = (("covered", gap.covered),) if gap.covered else ()
+    if gap.checks:
+        rows += (
+            (
+                "check",
+                f"{', '.join(gap.checks)}; skip {'them' if gap.checks[1:] else 'it'} by name for a verdict on the rest",
+            ),
+        )
     place, excerpt = _place(gap.file, gap.line), _excerpt(run, gap.file, gap.line)
     return Section("undecided", "not proved", gap.kernel, place, gap.reason, excerpt, gap.line, rows)
 

@@ -54,7 +54,9 @@ def launch(kernel, grid, *arguments, num_warps=1, capability=90, **constants):
     signature = tuple((name, signature[name]) for name in kernel.arg_names)
     compiled = _compile(kernel, signature, tuple(constants.items()), (("num_warps", num_warps),), capability)
     record = ptx_launch(compiled.asm["ptx"], grid, 32 * compiled.metadata.num_warps, **named)
-    return dataclasses.replace(record, launcher="triton", ttir=compiled.asm["ttir"])
+    return dataclasses.replace(
+        record, launcher="triton", ttir=compiled.asm["ttir"], compiler_manages_shared_memory=True
+    )
 
 
 def ptx_launch(ptx, grid, n_threads, **arguments):

@@ -99,8 +99,7 @@ class _LoopRun:
         jumps = [block.jump for block in (loop.latch, *loop.blocks) if block.jump is not None]
         self._branch: Instruction = jumps[0]
         self._source = self._branch.location.source if self._branch.location else SourceLine("<unknown>", 0)
-        result = state.result
-        self._marks = (len(result.accesses), len(result.loop_bounds), len(result.obstacles), len(result.excuses))
+        self._lengths = [len(records) for records in state.result.records]
 
     def bypass(self) -> Block | None:
         """Where the loop leads, if nothing in it matters, as when it waits on a barrier or works on floats."""
@@ -122,9 +121,9 @@ class _LoopRun:
 
     def _run_every_pass(self, counter: Atom, variables: dict[str, Value], frame: Frame) -> _Outcome:
         """Run the body for all values of `counter` at once, in place of any earlier attempt."""
-        result, frames = self._state.result, self._state.shared_memory.frames
-        del result.accesses[self._marks[0] :], result.loop_bounds[self._marks[1] :], result.obstacles[self._marks[2] :]
-        del result.excuses[self._marks[3] :]
+        for records, length in zip(self._state.result.records, self._lengths, strict=True):
+            del records[length:]
+        frames = self._state.shared_memory.frames
         frames.append(frame)
         outcome = self._run_pass(counter.expr, self._entry.registers | variables, frame.path)
         frames.pop()

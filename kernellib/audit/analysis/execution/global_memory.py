@@ -73,6 +73,9 @@ class GlobalMemory:
         """None stands for any storage."""
         self.written.add(None if tensor is None else tensor.storage.address)
 
+    def is_unchanged(self, tensor: TensorArgument) -> bool:
+        return self.written.isdisjoint((tensor.storage.address, None))
+
     def read(self, tensor: TensorArgument, offset: Expr, nbytes: int, invent: Callable[[int, int, int], Expr]) -> Expr:
         """A value congruent to the bytes at `offset`. `invent(part, low, high)` makes one that is only bounded."""
         word, anything = element_word(tensor), Word(8 * nbytes, signed=True)
@@ -93,7 +96,7 @@ class GlobalMemory:
 
     def _element(self, tensor: TensorArgument, word: Word, index: Expr) -> Expr | None:
         storage = tensor.storage
-        if storage.address in self.written or None in self.written:
+        if not self.is_unchanged(tensor):
             return None
         if storage.contents is not None and len(storage.contents) >= tensor.itemsize:
             return contents.lookup(_elements(tensor, word), index)
@@ -109,7 +112,8 @@ class GlobalMemory:
             return index * values.step + values.low
         step = max(values.step, 1)
         low, offset = divmod(values.low, step)
-        span = contents.Span(tensor.name, low, (values.high - offset) // step, step, offset, values.attained)
+        high = (values.high - offset) // step
+        span = contents.Span(tensor.name, low, high, step, offset, values.attained, values.distinct)
         return contents.load(remembered((storage.address, word), lambda: span), index) * step + offset
 
 

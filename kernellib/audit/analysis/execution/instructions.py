@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kernellib.audit.analysis.execution import float_bits, halves, integers, narrow_words, tensor_maps, warps
+from kernellib.audit.analysis.execution import float_bits, halves, integers, markers, narrow_words, tensor_maps, warps
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.comparisons import compare
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
@@ -13,7 +13,8 @@ from kernellib.audit.analysis.symbolic import arithmetic, logic, words
 from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, WRAP, ZERO, Expr, constant, table
 from kernellib.audit.analysis.symbolic.rewrite import from_threads
 from kernellib.audit.ptx import isa
-from kernellib.audit.ptx.slicing import is_float_arithmetic, is_hint, may_touch_global
+from kernellib.audit.ptx.instrumenting import Marker
+from kernellib.audit.ptx.slicing import crosses_threads, is_float_arithmetic, is_hint, may_touch_global
 from kernellib.audit.ptx.syntax import Group, Instruction, Name, PtxError, Register
 
 # Provided by the driver. They print, or stop the kernel.
@@ -23,7 +24,9 @@ _HARMLESS_FUNCTIONS = ("vprintf", "__assertfail")
 def execute(state: State, instruction: Instruction) -> None:
     state.n_executed += 1
     handler = _HANDLERS.get(instruction.opcode)
-    if problem := isa.unsupported(instruction):
+    if isinstance(instruction, Marker):
+        markers.observe(state, instruction)
+    elif problem := isa.unsupported(instruction):
         _unmodelled(state, instruction, problem)
     elif is_float_arithmetic(instruction) and not instruction.addresses:
         for i, register in enumerate(_results(instruction)):
@@ -44,7 +47,12 @@ def _from_float(state: State, instruction: Instruction, position: int, register:
     if instruction.opcode == "cvt" and result.kind in ("s", "u"):
         word = words.Word(result.bits, result.kind == "s")
         return state.invent((instruction, position), word.low, word.high)
-    value = state.data((instruction, position), register.bits)
+    if state.slice.follows_floats and not crosses_threads(instruction):
+        sources = (item for operand in instruction.operands[1:] for item in memory.items(operand))
+        arguments = tuple(state.value(source, instruction).expr for source in sources)
+        value = state.function_of((instruction.mnemonic, position), arguments, register.bits)
+    else:
+        value = state.data((instruction, position), register.bits)
     return value if register.bits == 1 else float_bits.noted(value)
 
 

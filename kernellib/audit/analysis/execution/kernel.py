@@ -12,6 +12,7 @@ from kernellib.audit.model.records import Launch
 from kernellib.audit.ptx import isa, parse
 from kernellib.audit.ptx.flow import control_flow
 from kernellib.audit.ptx.inlining import inline_calls
+from kernellib.audit.ptx.instrumenting import instrumented
 from kernellib.audit.ptx.slicing import address_slice
 from kernellib.audit.ptx.triton_ir import causes_in
 
@@ -20,9 +21,13 @@ def execute(launch: Launch, options: Options, deadline: float) -> Execution:
     """Must run inside an `expression_pool`. Raises `TimeoutError` after the deadline."""
     module = parse(launch.ptx)
     kernel = inline_calls(module, module.entry(launch.entry or launch.kernel))
+    constants = LaunchConstants(launch, module, kernel)
+    if options.instrumented:
+        shared = constants.checks_shared_memory
+        kernel = instrumented(kernel, constants.n_threads, shared=shared, every_instruction=options.follows_floats)
     flow = control_flow(kernel)
-    slice_ = address_slice(flow, options.followed_stores)
-    state = State(module, LaunchConstants(launch, module, kernel), slice_, options, deadline)
+    slice_ = address_slice(flow, options.followed_stores, options.follows_floats)
+    state = State(module, constants, flow, slice_, options, deadline)
     state.causes = causes_in(launch.ttir) if launch.ttir else None
     if problem := isa.unsupported_directive(module, kernel):
         state.result.obstacles.append(Obstacle(None, TRUE, problem, may_write=True))

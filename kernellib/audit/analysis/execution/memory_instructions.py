@@ -5,12 +5,12 @@ from collections.abc import Hashable
 from kernellib.audit.analysis.execution import float_bits, warps
 from kernellib.audit.analysis.execution.global_memory import element_word, targets
 from kernellib.audit.analysis.execution.paths import choose
-from kernellib.audit.analysis.execution.results import MemoryAccess, Read, Value
+from kernellib.audit.analysis.execution.results import Box, MemoryAccess, Read, Value
 from kernellib.audit.analysis.execution.shared_memory import ANYTHING
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import words
 from kernellib.audit.analysis.symbolic.arithmetic import modulo
-from kernellib.audit.analysis.symbolic.expression import INVENTED, TRUE, WRAP, ZERO, Expr, atoms_in, constant
+from kernellib.audit.analysis.symbolic.expression import INVENTED, THREAD, TRUE, WRAP, ZERO, Expr, atoms_in, constant
 from kernellib.audit.analysis.symbolic.logic import (
     all_of,
     any_of,
@@ -49,6 +49,9 @@ def _elements(instruction: Instruction, operand: Operand) -> tuple[Operand, ...]
 def bounded(state: State, value: Value, origin: tuple[Hashable, ...]) -> Value:
     """A value from another thread, or only its bounds if it has grown too large."""
     expr = value.expr
+    if state.slice.follows_floats and not expr.uses & THREAD:
+        # Its bounds would hide that every thread gets the same value.
+        return value
     limit = _MAX_INVENTED_ATOMS if expr.uses & INVENTED else state.options.max_crossing_atoms
     if expr.is_per_thread or words.packed(expr) or len(atoms := atoms_in([expr])) <= limit:
         return value
@@ -85,6 +88,7 @@ def record(
     mask: Value,
     stored: tuple[Expr, ...] | None = None,
     alignment: int = 0,
+    box: Box | None = None,
 ) -> list[Target]:
     """Record a global or generic access, and return the tensors that it may reach. By default its size aligns it."""
     reached = []
@@ -106,6 +110,8 @@ def record(
                     controls,
                     state.passes,
                     stored,
+                    state.moment,
+                    box,
                 )
             )
             reached.append((condition, target, offset))
@@ -131,6 +137,9 @@ def _loaded(
     for condition, tensor, offset in reached:
         expr = state.global_memory.read(tensor, as_read(offset) + start, nbytes, invent)
         if "float" in tensor.dtype:
+            if state.slice.follows_floats and state.global_memory.is_unchanged(tensor):
+                position = offset + (start + tensor.address - tensor.storage.address)
+                expr = state.function_of((tensor.storage.address, nbytes), (position,), 8 * nbytes)
             float_bits.noted(expr)
         read = Read(tensor, offset + start, all_of([state.path, condition, mask]), expr)
         value = Value(expr, instruction, (address,), read=read if element_word(tensor) else None)

@@ -1,6 +1,7 @@
 """The constants of a launch: special registers, parameters and the addresses of variables."""
 
 import math
+import re
 
 from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
 from kernellib.audit.analysis.symbolic.expression import ZERO, Expr, constant, make, symbol, table, trailing_zeros
@@ -8,11 +9,12 @@ from kernellib.audit.analysis.symbolic.logic import nonnegative, select
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.model.records import Launch, Storage, TensorArgument, TensorMap
 from kernellib.audit.ptx.isa import LIBDEVICE_TABLES
-from kernellib.audit.ptx.syntax import Function, Module, PtxError
+from kernellib.audit.ptx.syntax import Function, Module, PtxError, Variable
 
 WARP_SIZE = 32
+DYNAMIC_SHARED_MEMORY = "dynamic shared memory"
 # Parameters and shared and local variables each get this many bytes of their state space.
-_SLOT_BYTES = 1 << 20
+SLOT_BYTES = 1 << 20
 # Above the addresses that capture invents.
 _MODULE_VARIABLES = 1 << 58
 _WINDOWS = {"shared": 1 << 59, "local": 1 << 60, "param": 3 << 59, "const": 1 << 61}
@@ -28,6 +30,20 @@ def pointer_to(tensor: TensorArgument) -> Expr:
 def window(space: str) -> Expr:
     """Where a state space other than global starts among generic addresses."""
     return make("pointer", (), _WINDOWS[space], _WINDOWS[space], space, zeros=trailing_zeros(_WINDOWS[space]))
+
+
+def _shared_array(variable: Variable, address: int, dynamic_bytes: int) -> TensorArgument:
+    nbytes = variable.nbytes or dynamic_bytes
+    name = _source_name(variable.name) if variable.nbytes else DYNAMIC_SHARED_MEMORY
+    storage = Storage(address, nbytes, alignment=variable.alignment)
+    return TensorArgument(name, storage, address, "bytes", 1, (nbytes,), (1,))
+
+
+def _source_name(symbol_: str) -> str:
+    """C++ mangles the array `part` of the function `f` as `_ZZ1f...E4part`."""
+    endings = re.finditer(r"(?=E(\d+)(\w+))", symbol_) if symbol_.startswith("_ZZ") else ()
+    names = [(it[2][: int(it[1])], it[2][int(it[1]) :]) for it in endings if int(it[1]) <= len(it[2])]
+    return next((name for name, rest in names if re.fullmatch(r"(_\d+)?", rest)), symbol_)
 
 
 def _choice(address: Expr) -> tuple[Expr, Expr, Expr] | None:
@@ -67,6 +83,9 @@ class LaunchConstants:
         self._launch, self._declared = launch, kernel.parameters
         self.n_threads = math.prod(launch.block)
         self.warps_may_diverge = launch.launcher != "triton"
+        self.has_clusters = math.prod(launch.cluster) > 1
+        # The shared memory that Triton's compiler manages is trusted.
+        self.checks_shared_memory = not launch.compiler_manages_shared_memory
         self.thread = table(range(self.n_threads))
         self.programs = tuple(
             symbol(f"program.{axis}", 0, size - 1).expr if size > 1 else ZERO
@@ -74,9 +93,17 @@ class LaunchConstants:
         )
         self.special_registers = self._special_registers()
         self.names: dict[str, Expr] = {}
+        # By their addresses. All the arrays of unknown size are the launch's dynamic shared memory.
+        self.shared_arrays: dict[int, TensorArgument] = {}
+        dynamic = None
         for i, variable in enumerate(module.variables.values()):
-            self.names[variable.name] = constant((i + 1) * _SLOT_BYTES)
-            if variable.space in ("global", "const") and LIBDEVICE_TABLES.get(variable.name) == variable.nbytes:
+            self.names[variable.name] = constant(address := (i + 1) * SLOT_BYTES)
+            if variable.space == "shared":
+                if not variable.nbytes:
+                    address = dynamic = dynamic or address
+                self.names[variable.name] = constant(address)
+                self.shared_arrays.setdefault(address, _shared_array(variable, address, launch.shared_bytes))
+            elif variable.space in ("global", "const") and LIBDEVICE_TABLES.get(variable.name) == variable.nbytes:
                 self.names[variable.name] += window("const")
             elif variable.space in ("global", "const"):
                 storage = Storage(_MODULE_VARIABLES + (i << 40), variable.nbytes)
@@ -84,7 +111,7 @@ class LaunchConstants:
                 self.names[variable.name] = pointer_to(tensor)
         self._first_parameter = len(module.variables) + 1
         for i, parameter in enumerate(kernel.parameters):
-            self.names[parameter.name] = constant((self._first_parameter + i) * _SLOT_BYTES)
+            self.names[parameter.name] = constant((self._first_parameter + i) * SLOT_BYTES)
 
     def _special_registers(self) -> dict[str, Expr]:
         launch, threads = self._launch, range(self.n_threads)
@@ -113,7 +140,7 @@ class LaunchConstants:
         if not address.is_constant and (choice := _choice(address)):
             chosen, otherwise = self.parameter(choice[1], word), self.parameter(choice[2], word)
             return chosen and otherwise and select(choice[0], chosen, otherwise)
-        slot, offset = divmod(address.constant, _SLOT_BYTES)
+        slot, offset = divmod(address.constant, SLOT_BYTES)
         index = slot - self._first_parameter
         if not address.is_constant or not 0 <= index < len(self._launch.parameters):
             return None
@@ -128,7 +155,7 @@ class LaunchConstants:
         return constant(value) if tensor is None else pointer_to(tensor) + (value - tensor.address)
 
     def tensor_map(self, address: Expr) -> TensorMap | None:
-        places = {(self._first_parameter + it.parameter) * _SLOT_BYTES: it for it in self._launch.tensor_maps}
+        places = {(self._first_parameter + it.parameter) * SLOT_BYTES: it for it in self._launch.tensor_maps}
         return places.get(address.constant) if address.is_constant else None
 
     def _tensor_at(self, address: int, name: str) -> TensorArgument | None:

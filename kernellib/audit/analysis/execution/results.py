@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr
 from kernellib.audit.analysis.symbolic.words import IntendedWrap
 from kernellib.audit.model.findings import Operation
 from kernellib.audit.model.records import SourceLine, TensorArgument
-from kernellib.audit.ptx.flow import Loop
+from kernellib.audit.ptx.flow import Flow, Loop
 from kernellib.audit.ptx.syntax import Instruction
 from kernellib.audit.ptx.triton_ir import Cause
 
@@ -44,6 +45,13 @@ class Value:
         return self if expr is self.expr else Value(expr, None, (self,), rewrite)
 
 
+@dataclass(frozen=True, slots=True)
+class PureFunction:
+    """The origin of an unknown value that its arguments determine, such as a sum of two floats."""
+
+    name: Hashable
+
+
 # A tensor map's fields, by their name in PTX and their axis.
 MapFields = dict[tuple[str, int], Value]
 
@@ -54,6 +62,40 @@ class Pass:
 
     loop: SourceLine
     index: Expr
+
+
+class Moment(NamedTuple):
+    """How far a thread has come when it makes an access."""
+
+    # The access's place in the code.
+    position: int
+    # The barriers that it has passed, and the groups of `cp.async` that it has committed.
+    block_barriers: Expr
+    warp_barriers: Expr
+    commits: Expr
+    # How many of those groups have arrived, as far as the thread itself, its warp and its block know.
+    arrived_for_thread: Expr
+    arrived_for_warp: Expr
+    arrived_for_block: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A marked instruction, which a thread executes if `path` holds."""
+
+    instruction: Instruction
+    path: Expr
+    passes: tuple[Pass, ...]
+    # The predicate of a `selp`, the lane and the clamp of a shuffle, or the size of a copy.
+    selectors: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Box:
+    """All that a tiled copy touches: from the byte `first`, the number of elements and their stride along each axis."""
+
+    first: Expr
+    axes: tuple[tuple[Expr, Expr], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +117,10 @@ class MemoryAccess:
     passes: tuple[Pass, ...]
     # The registers stored, if the slice follows them.
     stored: tuple[Expr, ...] | None = None
+    # Set if the kernel was instrumented.
+    moment: Moment | None = None
+    # Set for a tiled copy, of which `offset` and `nbytes` are only the last element. `first` counts from `offset`.
+    box: Box | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +157,8 @@ class Excuse:
 @dataclass
 class Execution:
     programs: tuple[Expr, ...]
+    # The kernel's blocks, with its calls inlined and any markers added.
+    flow: Flow
     accesses: list[MemoryAccess] = field(default_factory=list)
     loop_bounds: list[LoopBound] = field(default_factory=list)
     obstacles: list[Obstacle] = field(default_factory=list)
@@ -125,3 +173,13 @@ class Execution:
     coarsened: bool = False
     # Addresses of the storages read after the kernel may have written them.
     reread: set[int] = field(default_factory=set)
+    # These three stay empty unless the kernel was instrumented.
+    steps: list[Step] = field(default_factory=list)
+    shared_accesses: list[MemoryAccess] = field(default_factory=list)
+    shared_obstacles: list[Obstacle] = field(default_factory=list)
+
+    @property
+    def records(self) -> tuple[list[Any], ...]:
+        """The lists that grow as instructions are executed."""
+        of_markers = (self.steps, self.shared_accesses, self.shared_obstacles)
+        return self.accesses, self.loop_bounds, self.obstacles, self.excuses, *of_markers

@@ -7,13 +7,22 @@ from dataclasses import dataclass, field
 from kernellib.audit.analysis.execution.global_memory import GlobalMemory
 from kernellib.audit.analysis.execution.parameters import LaunchConstants
 from kernellib.audit.analysis.execution.paths import choose
-from kernellib.audit.analysis.execution.results import UNBOUNDED, Execution, MapFields, Obstacle, Pass, Value
+from kernellib.audit.analysis.execution.results import (
+    UNBOUNDED,
+    Execution,
+    MapFields,
+    Moment,
+    Obstacle,
+    Pass,
+    PureFunction,
+    Value,
+)
 from kernellib.audit.analysis.execution.shared_memory import SharedMemory
 from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, Expr, constant, unknown
 from kernellib.audit.analysis.symbolic.logic import all_of, is_condition, negate, nonnegative
 from kernellib.audit.analysis.symbolic.words import Word, note_literal
 from kernellib.audit.model.records import SourceLine
-from kernellib.audit.ptx.flow import Loop
+from kernellib.audit.ptx.flow import Flow, Loop
 from kernellib.audit.ptx.slicing import Slice
 from kernellib.audit.ptx.syntax import Address, Immediate, Instruction, Module, Name, Operand, PtxError, Register
 from kernellib.audit.ptx.triton_ir import Causes
@@ -30,15 +39,19 @@ class Options:
     unrolled: frozenset[Loop] = frozenset()
     # A value that crosses threads keeps only its bounds once it has more atoms than this.
     max_crossing_atoms: int = 96
+    # Whether to count barriers, and to record the accesses to shared memory.
+    instrumented: bool = False
+    # Whether to follow every value that is stored, with floats as functions of what they were computed from.
+    follows_floats: bool = False
 
 
 class State:
     def __init__(
-        self, module: Module, constants: LaunchConstants, slice_: Slice, options: Options, deadline: float
+        self, module: Module, constants: LaunchConstants, flow: Flow, slice_: Slice, options: Options, deadline: float
     ) -> None:
         self.module, self.constants, self.slice, self.options = module, constants, slice_, options
         self.deadline = deadline
-        self.result = Execution(constants.programs)
+        self.result = Execution(constants.programs, flow)
         self.global_memory = GlobalMemory(options.final_ranges)
         self.shared_memory = SharedMemory(constants.n_threads)
         # Tensor maps by address: those published, and those being filled in, with the path that set each field.
@@ -48,6 +61,7 @@ class State:
         self.path: Expr = TRUE
         self.controls: tuple[Value, ...] = ()
         self.passes: tuple[Pass, ...] = ()
+        self.moment: Moment | None = None
         self.n_executed = 0
         # None unless Triton compiled the kernel.
         self.causes: Causes | None = None
@@ -69,6 +83,13 @@ class State:
             return nonnegative(self.invent(origin, -1, 0))
         word = Word(bits or 64, signed=True)
         return self.invent(origin, word.low, word.high)
+
+    def function_of(self, name: Hashable, arguments: tuple[Expr, ...], bits: int) -> Expr:
+        """A word of which only this is known: it is the same wherever the arguments are."""
+        if bits == 1:
+            return nonnegative(unknown(PureFunction(name), arguments, -1, 0))
+        word = Word(bits or 64, signed=True)
+        return unknown(PureFunction(name), arguments, word.low, word.high)
 
     def lost(self, origin: Hashable) -> Expr:
         """An integer that could not be followed. It may already have wrapped, so it is not known to fit a word."""

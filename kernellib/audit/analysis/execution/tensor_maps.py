@@ -7,15 +7,16 @@ Only a load may start at a negative coordinate.
 
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.global_memory import targets
-from kernellib.audit.analysis.execution.results import MapFields, Value
+from kernellib.audit.analysis.execution.results import Box, MapFields, Value
 from kernellib.audit.analysis.execution.state import State
-from kernellib.audit.analysis.symbolic.arithmetic import minimum, multiply
-from kernellib.audit.analysis.symbolic.expression import THREAD, TRUE, Expr, atoms_in, constant
+from kernellib.audit.analysis.symbolic.arithmetic import divide, maximum, minimum, multiply
+from kernellib.audit.analysis.symbolic.expression import THREAD, TRUE, ZERO, Expr, atoms_in, constant
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, at_least, conjuncts, less
 from kernellib.audit.analysis.symbolic.words import Word, wrap
 from kernellib.audit.ptx.syntax import Address, Group, Immediate, Instruction
 
 _MAP_BYTES = 128
+_CHUNK_BYTES = 16
 _FIELDS = ("global_address", "global_dim", "global_stride", "box_dim", "element_stride", "elemtype")
 # By the value of `elemtype`. The types after these are narrower than a byte.
 _ITEMSIZES = (1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2, 4, 4)
@@ -71,21 +72,30 @@ def copy(state: State, instruction: Instruction) -> bool:
 
     strides = [Value(constant(itemsize)), *(fields["global_stride", axis] for axis in axes[:-1])]
     address, predicate = fields["global_address", 0], state.predicate(instruction)
-    last, overlaps, inputs, negative = address.expr, [], [], []
+    loads = instruction.spaces[:1] == ("shared",)
+    first, last, extents, overlaps, inputs, negative = address.expr, address.expr, [], [], [], []
     for axis, operand in enumerate(operands):
         start = _read_as(_SIGNED, state.value(operand, instruction, 32), instruction)
         size = _read_as(_UNSIGNED, fields["global_dim", axis], instruction)
         end = start.expr + fields["box_dim", axis].expr
-        last += multiply(minimum(end, size.expr) - 1, strides[axis].expr)
+        limit = size.expr
+        if axis == 0 and not loads:
+            # A store writes whole chunks, so a row of 65 halves is written as 72.
+            per_chunk = _CHUNK_BYTES // itemsize
+            limit = divide(limit + (per_chunk - 1), per_chunk) * per_chunk
+        begin, stop = maximum(start.expr, ZERO), minimum(end, limit)
+        first += multiply(begin, strides[axis].expr)
+        last += multiply(stop - 1, strides[axis].expr)
+        extents.append((stop - begin, strides[axis].expr))
         overlaps += [less(start.expr, size.expr), at_least(end, 1), at_least(size.expr, 1)]
         inputs += [start, size, strides[axis]]
         negative.append(less(start.expr, 0))
     # Whichever lane is elected, its warp makes the copy.
     issued = [part for part in conjuncts(predicate.expr) if not _is_election(part)]
     mask = Value(all_of([*issued, *overlaps]), None, (*inputs, predicate))
-    loads = instruction.spaces[:1] == ("shared",)
+    box = Box(first - last, tuple(extents))
     corner = Value(last, None, (*inputs, address))
-    memory.record(state, instruction, "load" if loads else "store", corner, constant(itemsize), mask)
+    memory.record(state, instruction, "load" if loads else "store", corner, constant(itemsize), mask, box=box)
     if loads:
         memory.clobber_shared(state)
     else:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kernellib.audit.analysis.execution.results import UNBOUNDED, LoopBound, MemoryAccess, Pass, Value
+from kernellib.audit.analysis.execution.results import UNBOUNDED, LoopBound, MemoryAccess, Pass, PureFunction, Value
 from kernellib.audit.analysis.explain import blame, source_text
 from kernellib.audit.analysis.geometry import storage_extent
 from kernellib.audit.analysis.proof.replay import Replay
-from kernellib.audit.analysis.proof.solver import is_unbounded
+from kernellib.audit.analysis.proof.solver import Answer, is_unbounded
 from kernellib.audit.analysis.symbolic import words
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr
 from kernellib.audit.model.cells import short_place
@@ -19,7 +19,7 @@ from kernellib.audit.ptx.syntax import Instruction, Location
 
 _MAX_LOADED_VALUES = 8
 _NOUNS = {"load": "load from", "store": "store to", "atomic": "atomic update of"}
-_VERBS = {"load": "reads", "store": "writes", "atomic": "updates"}
+VERBS = {"load": "reads", "store": "writes", "atomic": "updates"}
 
 
 def location_of(instruction: Instruction | None, launch: Launch) -> Location:
@@ -35,6 +35,12 @@ def name_of(access: MemoryAccess) -> str:
     return f"{_NOUNS[access.operation]} {access.tensor.name}"
 
 
+def why_unproved(answer: Answer, launch: Launch) -> str:
+    if answer.doubts:
+        return describe_doubts(answer.doubts, launch)
+    return "the solver found neither a proof nor a counterexample"
+
+
 def describe_doubts(doubts: Sequence[Atom], launch: Launch) -> str:
     """Name the value of which too little is known. The one with the widest range is the likeliest cause."""
     atom = max(doubts, key=lambda doubt: doubt.high - doubt.low)
@@ -45,6 +51,8 @@ def describe_doubts(doubts: Sequence[Atom], launch: Launch) -> str:
         low, high = (n * span.step + span.offset for n in (span.low, span.high))
         return f"it depends on values loaded from {span.name}, known only to lie in {low:,}..{high:,}"
     origin = atom.data[0] if isinstance(atom.data, tuple) else atom.data
+    if isinstance(origin, PureFunction):
+        return "it depends on floating-point data"
     if isinstance(origin, str):
         return f"it depends on {origin}"
     if not isinstance(origin, Instruction):
@@ -73,8 +81,8 @@ class Explainer:
     def access(self, kind: Kind, access: MemoryAccess, replay: Replay) -> Finding:
         """A finding whose line is the access itself."""
         location, landing = location_of(access.instruction, self._launch), self._landing(access, replay)
-        witness = self._witness(replay, access.passes, (access.address, *access.controls))
-        name, verb = access.tensor.name, _VERBS[access.operation]
+        witness = self.witness(replay, access.passes, (access.address, *access.controls))
+        name, verb = access.tensor.name, VERBS[access.operation]
         message, advice = f"An unmasked lane {verb} {landing.description}.", ""
         if kind == "masked-lanes":
             message = f"Some lanes point outside {name}, but they are masked off and touch no memory."
@@ -119,7 +127,7 @@ class Explainer:
 
     def loop_overflow(self, bound: LoopBound, replay: Replay) -> Finding:
         source = location_of(bound.branch, self._launch).source
-        witness = self._witness(replay, bound.passes, bound.controls)
+        witness = self.witness(replay, bound.passes, bound.controls)
         finding = Finding("overflow", self._launch.kernel, source.file, source.line, "", witness=witness)
         outcome = "goes on when it should end" if replay.machine(bound.tested) else "ends too soon"
         overflow = blame.find_overflow(bound.controls, replay)
@@ -188,7 +196,7 @@ class Explainer:
             offset, intended, tensor.itemsize, tensor.storage.nbytes, start <= offset <= end - nbytes, description
         )
 
-    def _witness(self, replay: Replay, passes: tuple[Pass, ...], roots: Sequence[Value]) -> Witness:
+    def witness(self, replay: Replay, passes: tuple[Pass, ...], roots: Sequence[Value]) -> Witness:
         x, y, z = (replay.machine(program) for program in self._programs)
         width, height, _ = self._launch.block
         thread = (replay.thread % width, replay.thread // width % height, replay.thread // (width * height))

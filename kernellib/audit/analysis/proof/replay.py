@@ -30,6 +30,12 @@ class Replay:
             if atom.op == "load":
                 self._exact(atom.expr)
 
+    def at(self, point: Point) -> "Replay":
+        """Another thread, which finds the same values in memory."""
+        other = Replay(point)
+        other._memory = self._memory
+        return other
+
     def residue(self, claim: Expr) -> Expr:
         """What is left of the claim here: TRUE, FALSE, or a condition on the over-approximated values."""
         return self._exact(claim)

@@ -39,7 +39,9 @@ def bitwise(op: BitOp, left: Expr, right: Expr) -> Expr:
     for first, second in ((left, right), (right, left)):
         if (simpler := _with_narrow_operand(op, first, second)) is not None:
             return simpler
-    return _opaque(op, without_pointers(left), without_pointers(right))
+    numbers = without_pointers(left), without_pointers(right)
+    # Code tests the alignment of two pointers at once with `(a | b) % 16`.
+    return _opaque(op, left, right) if numbers == (left, right) else bitwise(op, *numbers)
 
 
 def _with_narrow_operand(op: BitOp, wide: Expr, narrow: Expr) -> Expr | None:

@@ -53,6 +53,8 @@ class Span:
     offset: int
     # Whether every value in that range can really occur.
     attained: bool
+    # Whether no two elements are equal.
+    distinct: bool = False
 
     def __str__(self) -> str:
         return self.name

@@ -47,6 +47,12 @@ def rebuild(atom: Atom, args: Arguments) -> Expr:
     return atom.expr if args == atom.args else _BUILDERS[atom.op](atom, args)
 
 
+def rebuild_from_numbers(atom: Atom, args: Arguments) -> Expr:
+    """Like `rebuild`, where a condition among the arguments may have become some other expression that is 0 or 1."""
+    n_conditions = {"all": len(args), "select": 1}.get(atom.op, 0)
+    return rebuild(atom, (*(logic.nonnegative(arg - 1) for arg in args[:n_conditions]), *args[n_conditions:]))
+
+
 class Rewrite:
     """Calls `replace(atom, rewritten arguments)` from the leaves up, once for each atom that `concerns` it."""
 

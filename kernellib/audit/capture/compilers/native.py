@@ -23,15 +23,16 @@ class NativeKernel:
     # Set in the auditor's process only.
     launcher: ClassVar[Callable[..., None] | None] = None
 
-    def __call__(self, grid: Dimensions, block: Dimensions, *arguments: Any) -> None:
+    def __call__(self, grid: Dimensions, block: Dimensions, *arguments: Any, shared_bytes: int = 0) -> None:
         """Launch it. A tensor stands for its pointer, `None` for a null one, and a tuple for a struct of those fields.
 
         A number takes the width of its parameter. In a struct, an `int` or a `float` has 32 bits; for another width,
         give a ctypes or numpy scalar. `bytes` and a `ctypes.Structure` pass as they are, and may hold a `data_ptr()`.
+        `shared_bytes` is the size of the dynamic shared memory, the third number between `<<<` and `>>>`.
         """
         if NativeKernel.launcher is None:
             raise UsageError(f"{self.name} can be launched only inside a case, under audit.check or `kernellib audit`.")
-        NativeKernel.launcher(self, grid, block, arguments)
+        NativeKernel.launcher(self, grid, block, arguments, shared_bytes)
 
     def __repr__(self) -> str:
         return self.name

@@ -23,7 +23,11 @@ _WORDS = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c
 _texts: dict[str, str] = {}
 
 
-def launch(kernel: NativeKernel, grid: Dimensions, block: Dimensions, arguments: Sequence[Any]) -> None:
+def launch(
+    kernel: NativeKernel, grid: Dimensions, block: Dimensions, arguments: Sequence[Any], shared_bytes: int
+) -> None:
+    if (shared_bytes := operator.index(shared_bytes)) < 0:
+        raise ValueError(f"shared_bytes is {shared_bytes:,}; give the size of the dynamic shared memory, or 0")
     file, ptx, symbol = kernel.file or _file_for(kernel), kernel.text, kernel.name
     if kernel.language == "cu":
         # Loading NVRTC would slow every other audit.
@@ -62,7 +66,7 @@ def launch(kernel: NativeKernel, grid: Dimensions, block: Dimensions, arguments:
                 )
             parameters.append(data)
         record = Launch(kernel.name, ptx, *sizes, tuple(parameters), tuple(names), (), frames.user_line(), entry=symbol)
-        record = replace(record, cluster=cluster or record.cluster)
+        record = replace(record, cluster=cluster or record.cluster, shared_bytes=shared_bytes)
         memory.apply_writes(*launching.submit(record, tensors, f"{symbol} {kernel.options} {sizes[1]}"))
 
 

@@ -30,6 +30,7 @@ LLVM_FLAGS = ["disable-machine-sink"]
 _LLVM_LOCK = threading.Lock()
 # Each compiled kernel's IR, by the hash that its launcher is given.
 _TTIR: dict[str, str] = {}
+_GLUON: set[str] = set()
 
 
 def install(device: Device, cache: Path) -> None:
@@ -49,6 +50,8 @@ def install(device: Device, cache: Path) -> None:
 def _keep_ttir(load: Any, kernel: CompiledKernel) -> None:
     # Gluon starts from the next stage, which has the same integer operations.
     _TTIR[kernel.metadata.hash] = kernel.asm.get("ttir") or kernel.asm.get("ttgir", "")
+    if "ttir" not in kernel.asm:
+        _GLUON.add(kernel.metadata.hash)
     load(kernel)
 
 
@@ -147,6 +150,7 @@ class _Launcher:
             maps = tuple(arguments.tensor_maps)
             launch = replace(launch, tensor_maps=maps, shared_bytes=metadata.shared, launcher="triton")
             launch = replace(launch, constants=arguments.constants, ttir=_TTIR[metadata.hash])
+            launch = replace(launch, compiler_manages_shared_memory=metadata.hash not in _GLUON)
             variant = f"{metadata.name} {metadata.num_warps} {arguments.variant}"
             effects = launching.submit(launch, arguments.tensors, variant, tuning.config if tuning else None)
             if tuning is None:

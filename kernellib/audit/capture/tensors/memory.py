@@ -143,7 +143,8 @@ def _value_range(bounds: Bounds | None, itemsize: int) -> ValueRange | None:
     if bounds is None:
         return None
     ordered = bounds.ordered and not bounds.constant
-    return ValueRange(bounds.low, bounds.high, itemsize, bounds.step, bounds.attained or bounds.constant, ordered)
+    attained = bounds.attained or bounds.constant
+    return ValueRange(bounds.low, bounds.high, itemsize, bounds.step, attained, ordered, bounds.distinct)
 
 
 def _arguments(tensors: Sequence[Named], storages: dict[int, Storage]) -> tuple[TensorArgument, ...]:

@@ -1,0 +1,217 @@
+"""Decides a claim that two addresses are equal, by taking the equation apart.
+
+Elimination cannot see that `4096 * row + column` names one row and one column. So an equation is split at a stride:
+the terms below it must add up to one of a few multiples of it, and most of those the masks rule out. What is left is
+small equations, such as `row == other row`, which are substituted away.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import combinations
+
+import numpy as np
+
+from kernellib.audit.analysis.proof.cases import refute, simplify
+from kernellib.audit.analysis.proof.evaluation import Evaluator, variables_in
+from kernellib.audit.analysis.proof.replay import Replay
+from kernellib.audit.analysis.proof.solver import Answer, Solver
+from kernellib.audit.analysis.symbolic.contents import Span
+from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, ZERO, Atom, Expr, atoms_in, linear, remembered
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, between, conjuncts, differs, is_zero
+from kernellib.audit.analysis.symbolic.rewrite import Rewrite, substitution
+
+_MAX_MULTIPLES = 7
+_MAX_CASES = 200
+# Trying this many programs and iterations takes some 50 ms.
+_MAX_POINTS = 1 << 21
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A counterexample, in which some symbols were replaced with expressions of the others."""
+
+    replay: Replay
+    replacements: tuple[Rewrite, ...]
+
+    def translated(self, expr: Expr) -> Expr:
+        for replacement in self.replacements:
+            expr = replacement(expr)
+        return expr
+
+    def value(self, expr: Expr) -> int:
+        return self.replay.machine(self.translated(expr))
+
+
+@dataclass
+class Outcome:
+    solution: Solution | None = None
+    # Set if some case has neither a proof nor a counterexample.
+    unsettled: Answer | None = None
+    # The tensors whose values the proof takes to be distinct.
+    distinct: set[Span] = field(default_factory=set)
+
+    @property
+    def refuted(self) -> bool:
+        return self.solution is None and self.unsettled is None
+
+
+@dataclass(frozen=True)
+class _Case:
+    claim: Expr
+    # Each of these is 0.
+    equations: tuple[Expr, ...]
+    replacements: tuple[Rewrite, ...] = ()
+
+    @property
+    def whole(self) -> Expr:
+        return all_of([self.claim, *map(is_zero, self.equations)])
+
+    def with_equations(self, old: Sequence[Expr], *new: Expr) -> "_Case":
+        return replace(self, equations=(*new, *(it for it in self.equations if it not in old)))
+
+
+def solve(claim: Expr, equations: Sequence[Expr], solver: Solver, counterparts: Mapping[Atom, Atom]) -> Outcome:
+    """Whether the claim can hold with every equation 0. `counterparts` pairs the symbols of its two copies."""
+    outcome, pending, n_cases = Outcome(), [_Case(claim, tuple(equations))], 0
+    while pending and outcome.refuted:
+        solver.check_time()
+        case, n_cases = pending.pop(), n_cases + 1
+        if case.whole is FALSE:
+            continue
+        simpler = _simpler(case, outcome, counterparts) if n_cases < _MAX_CASES else None
+        if simpler is None:
+            _decide(case, solver, outcome)
+        else:
+            pending += simpler
+    return outcome
+
+
+def _simpler(case: _Case, outcome: Outcome, counterparts: Mapping[Atom, Atom]) -> list[_Case] | None:
+    """Cases that together are equivalent to this one, or None if no rule applies."""
+    if ZERO in case.equations:
+        return [case.with_equations([ZERO])]
+    for rule in (_substituted, _joined):
+        if (simpler := rule(case)) is not None:
+            return [simpler]
+    for equation in case.equations:
+        if (cases := _split(case, equation)) is not None:
+            return cases
+    for equation in case.equations:
+        if (pair := _difference_of(equation, "load")) is not None:
+            if not pair[0].data.distinct and not refute(all_of([case.whole, differs(*_indices(pair))]), 6):
+                outcome.distinct.add(pair[0].data)
+            return [case.with_equations([equation], pair[0].args[0] - pair[1].args[0])]
+    simpler = _by_trying_every_program(case, counterparts)
+    return None if simpler is None else [simpler]
+
+
+def _substituted(case: _Case) -> _Case | None:
+    """Uses an equation that gives one symbol in terms of at most one other."""
+    for equation in case.equations:
+        if not equation.terms or len(equation.terms) > 2 or any(atom.op != "symbol" for atom, _ in equation.terms):
+            continue
+        atom, coefficient = equation.terms[-1]
+        rest = equation - atom.expr * coefficient
+        if all(number % coefficient == 0 for number in (rest.constant, *(c for _, c in rest.terms))):
+            value = -_divided(rest, coefficient)
+            put = remembered(("put", atom, value), lambda: substitution({atom: value}))  # noqa: B023
+            claim = all_of([put(case.claim), between(value, atom.low, atom.high)])
+            return _Case(claim, tuple(map(put, case.equations)), (*case.replacements, put))
+    return None
+
+
+def _joined(case: _Case) -> _Case | None:
+    """Two numbers with the same quotient and the same remainder are equal."""
+    for op in ("div", "mod"):
+        for equation in case.equations:
+            if (pair := _difference_of(equation, op)) is None or pair[0].args[1] is not pair[1].args[1]:
+                continue
+            for other in case.equations:
+                rest = _difference_of(other, "mod" if op == "div" else "div")
+                if rest is not None and {it.args for it in rest} == {it.args for it in pair}:
+                    return case.with_equations([equation, other], pair[0].args[0] - pair[1].args[0])
+    return None
+
+
+def _difference_of(equation: Expr, op: str) -> tuple[Atom, Atom] | None:
+    if len(equation.terms) != 2 or equation.constant:
+        return None
+    (first, a), (second, b) = equation.terms
+    return (first, second) if a == -b and first.op == second.op == op and first.data is second.data else None
+
+
+def _indices(pair: tuple[Atom, Atom]) -> tuple[Expr, Expr]:
+    return pair[0].args[0], pair[1].args[0]
+
+
+def _split(case: _Case, equation: Expr) -> list[_Case] | None:
+    """Splits at the stride that leaves the fewest cases, and drops those that the masks rule out."""
+    best: tuple[range, Expr, Expr] | None = None
+    for stride in _strides(equation):
+        above, below = equation.split(lambda _, c: c % stride == 0)  # noqa: B023
+        multiples = range(-(-below.low // stride) * stride, below.high + 1, stride)
+        n_multiples = below.high // stride + (-below.low) // stride + 1
+        if n_multiples <= _MAX_MULTIPLES and (best is None or n_multiples < len(best[0])):
+            best = multiples, above, below
+    if best is None:
+        return None
+    multiples, above, below = best
+    cases = [case.with_equations([equation], below - multiple, above + multiple) for multiple in multiples]
+    # Nearly always the case in the middle is the real one, and a proof that it is impossible would be wasted.
+    likely = min(multiples, key=lambda multiple: abs(2 * multiple - below.low - below.high), default=0)
+    return [it for it, multiple in zip(cases, multiples, strict=True) if multiple == likely or not refute(it.whole, 1)]
+
+
+def _strides(equation: Expr) -> Iterator[int]:
+    """The common factors of the largest coefficients, which some smaller coefficient lacks."""
+    sizes = sorted({abs(c) for _, c in equation.terms}, reverse=True)
+    overall = math.gcd(*sizes)
+    yield from (it for it in dict.fromkeys(math.gcd(*sizes[:n]) for n in range(1, len(sizes))) if it != overall)
+
+
+def _divided(expr: Expr, divisor: int) -> Expr:
+    return linear(expr.constant // divisor, [(atom, c // divisor) for atom, c in expr.terms])
+
+
+def _by_trying_every_program(case: _Case, counterparts: Mapping[Atom, Atom]) -> _Case | None:
+    """Finds that equations of the form `f(x) == f(other x)` leave only `x == other x`, as with a tile swizzle."""
+    renamed = substitution({atom: other.expr for atom, other in counterparts.items()})
+    halves = {}
+    for equation in case.equations:
+        half = equation.split(lambda atom, _: all(it in counterparts for it in variables_in([atom.expr])))[0]
+        if half is not ZERO and equation is half - renamed(half):
+            halves[equation] = half
+    symbols = variables_in(halves.values())
+    if not symbols or math.prod(atom.high - atom.low + 1 for atom in symbols) > _MAX_POINTS:
+        return None
+    grids = np.meshgrid(*(np.arange(atom.low, atom.high + 1) for atom in symbols))
+    evaluate = Evaluator({atom: grid.ravel() for atom, grid in zip(symbols, grids, strict=True)})
+    literals = set(conjuncts(case.claim))
+    in_both = [it for it in literals if set(variables_in([it])) <= set(symbols) and renamed(it) in literals]
+    holds, *values = np.broadcast_arrays(*(evaluate(it).ravel() for it in (all_of(in_both), *halves.values())))
+    if any(column.dtype == object for column in values):
+        return None
+    rows = np.stack(values, axis=1)[holds != 0]
+    if not np.diff(rows[np.lexsort(rows.T)], axis=0).any(axis=1).all():
+        return None
+    return case.with_equations(list(halves), *(counterparts[atom].expr - atom.expr for atom in symbols))
+
+
+def _decide(case: _Case, solver: Solver, outcome: Outcome) -> None:
+    claim = simplify(case.whole)
+    answer = solver.decide(claim)
+    if not answer.refuted:
+        pairs = [pair for pair in combinations(atoms_in([claim]), 2) if _read_one_tensor(*pair)]
+        apart = all_of(any_of([differs(a.expr, b.expr), is_zero(a.args[0] - b.args[0])]) for a, b in pairs)
+        if apart is not TRUE:
+            answer = solver.decide(all_of([claim, apart]))
+            outcome.distinct |= {first.data for first, _ in pairs if not first.data.distinct}
+    if answer.witness is not None:
+        outcome.solution = Solution(answer.witness, case.replacements)
+    elif not answer.refuted:
+        outcome.unsettled = answer
+
+
+def _read_one_tensor(first: Atom, second: Atom) -> bool:
+    return first.op == second.op == "load" and first.data is second.data

@@ -1,0 +1,142 @@
+"""Finds the condition under which a loaded value reaches a store, an address or a branch.
+
+A value that a select discards, or that only a masked store would take, does no harm however wrong it is.
+The execution must have followed floats, since only then is every instruction marked.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kernellib.audit.analysis.execution.results import Execution, MemoryAccess, Pass, Step
+from kernellib.audit.analysis.execution.warps import shuffle_sources
+from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, Expr
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, conjuncts, negate
+from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine
+from kernellib.audit.ptx.dataflow import dataflow
+from kernellib.audit.ptx.slicing import crosses_threads, may_touch_global, writes_shared
+from kernellib.audit.ptx.syntax import Instruction, registers_in
+
+
+class Use(NamedTuple):
+    """Conditions on the loading thread, in wrapping arithmetic. The first serves a proof, and the second a fault."""
+
+    possible: Expr
+    certain: Expr
+
+
+_UNKNOWN = Use(TRUE, FALSE)
+
+
+class Uses:
+    def __init__(self, execution: Execution, n_threads: int) -> None:
+        self._flow, self._n_threads = dataflow(execution.flow), n_threads
+        self._steps: dict[Instruction, list[Step]] = defaultdict(list)
+        for step in execution.steps:
+            self._steps[step.instruction].append(step)
+        self._whole_stores = {
+            it.instruction for it in execution.accesses if it.operation != "load" and self._keeps_every_element(it)
+        }
+        self._onward: dict[tuple[Instruction, tuple[Pass, ...]], Use] = {}
+        self._arrives: dict[Instruction, bool] = {}
+
+    def of(self, load: MemoryAccess) -> Use:
+        """The use is certain only if every register of the load is used, since any of its bytes may be the wrong one."""
+        if not load.instruction.writes:
+            return Use(TRUE, TRUE if self._surely_arrives(load.instruction) else FALSE)
+        # Later instructions come first, so each one finds its readers settled.
+        for instruction in sorted(
+            self._downstream(load.instruction), key=self._flow.position.__getitem__, reverse=True
+        ):
+            if (instruction, load.passes) not in self._onward:
+                results = [self._of_register(name, instruction, load.passes) for name in instruction.writes]
+                use = Use(any_of(it.possible for it in results), all_of(it.certain for it in results))
+                self._onward[instruction, load.passes] = use
+        return self._onward[load.instruction, load.passes]
+
+    def _downstream(self, first: Instruction) -> set[Instruction]:
+        found, pending = {first}, [first]
+        while pending:
+            new = {it for name in pending.pop().writes for it in self._flow.readers.get(name, ())} - found
+            found |= new
+            pending += new
+        return found
+
+    def _of_register(self, name: str, writer: Instruction, passes: tuple[Pass, ...]) -> Use:
+        uses = []
+        for reader in self._flow.readers.get(name, ()):
+            steps = [
+                it
+                for it in self._steps[reader]
+                if all(a == b or a.loop != b.loop for a, b in zip(it.passes, passes, strict=False))
+            ]
+            if self._flow.position[reader] <= self._flow.position[writer] or len(steps) > 1:
+                # The reader belongs to a later iteration, whose conditions are not those of this one.
+                uses.append(_UNKNOWN)
+            elif steps:
+                uses.append(self._by(steps[0], name, passes))
+        return _either(uses)
+
+    def _by(self, step: Step, name: str, passes: tuple[Pass, ...]) -> Use:
+        reader, path = step.instruction, machine(step.path)
+        if reader.guard is not None and reader.guard.name == name:
+            return Use(TRUE, TRUE)
+        if may_touch_global(reader) or any(name in registers_in(address) for address in reader.addresses):
+            return _given(path, Use(TRUE, TRUE))
+        onward = self._onward.get((reader, passes), _UNKNOWN)
+        if reader.opcode == "selp":
+            first, second, selector = (name in registers_in(operand) for operand in reader.operands[1:])
+            chosen = machine(step.selectors[0])
+            gate = TRUE if selector or (first and second) else chosen if first else negate(chosen)
+            return _given(all_of([path, gate]), onward)
+        if (partners := self._partners(step)) is not None:
+            return _given(path, Use(*map(from_threads(partners), onward)))
+        if crosses_threads(reader) or writes_shared(reader):
+            return _given(path, Use(TRUE, TRUE if self._surely_arrives(reader) else FALSE))
+        return _given(path, onward)
+
+    def _partners(self, step: Step) -> list[int] | None:
+        """The thread with which each one swaps its value, if the instruction is such a shuffle."""
+        instruction = step.instruction
+        if instruction.opcode != "shfl" or "bfly" not in instruction.modifiers or len(instruction.writes) > 1:
+            return None
+        if not all(it.is_per_thread for it in step.selectors):
+            return None
+        sources, _ = shuffle_sources("bfly", *(it.thread_values(self._n_threads) for it in step.selectors))
+        swaps = all(source < self._n_threads and sources[source] == thread for thread, source in enumerate(sources))
+        return sources if swaps else None
+
+    def _surely_arrives(self, first: Instruction) -> bool:
+        """Past this point the value is in other threads. It counts as used if no select or mask lies in its way."""
+        if first not in self._arrives:
+            seen, pending = {first}, [first]
+            while pending and self._whole_stores.isdisjoint(seen):
+                instruction = pending.pop()
+                readers = [it for name in instruction.writes for it in self._flow.readers.get(name, ())]
+                readers += self._flow.next_on_chip_loads(instruction) if writes_shared(instruction) else []
+                new = {it for it in readers if it.opcode != "selp"} - seen
+                seen |= new
+                pending += new
+            self._arrives[first] = not self._whole_stores.isdisjoint(seen)
+        return self._arrives[first]
+
+    def _keeps_every_element(self, store: MemoryAccess) -> bool:
+        """Whether the only lanes that are masked are those whose element another lane stores."""
+        live = machine(all_of([store.path, store.mask]))
+        if not live.is_per_thread or live is FALSE:
+            return False
+        offsets = machine(store.offset).split(lambda atom, _: atom.op == "table")[0].thread_values(self._n_threads)
+        stored = {offset for offset, holds in zip(offsets, live.thread_values(self._n_threads), strict=True) if holds}
+        # `if (lane == 0) out[warp] = total` is the same thing in CUDA C++.
+        return stored == set(offsets)
+
+
+def _given(condition: Expr, use: Use) -> Use:
+    """A condition on unknown data, as in `where(lse > -inf, partial, 0)`, may be exactly what discards the value."""
+    known = all_of(part for part in conjuncts(condition) if not part.uses & INVENTED)
+    return Use(all_of([known, use.possible]), all_of([known, use.certain]) if known is condition else FALSE)
+
+
+def _either(uses: Iterable[Use]) -> Use:
+    listed = list(uses)
+    return Use(any_of(it.possible for it in listed), any_of(it.certain for it in listed))

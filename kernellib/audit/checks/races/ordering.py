@@ -1,0 +1,102 @@
+"""States that nothing orders two accesses, and says what may order them although it is not modelled."""
+
+from kernellib.audit.analysis.copies import in_thread
+from kernellib.audit.analysis.execution.parameters import WARP_SIZE
+from kernellib.audit.analysis.execution.results import MemoryAccess
+from kernellib.audit.analysis.symbolic.arithmetic import divide
+from kernellib.audit.analysis.symbolic.expression import FALSE, Expr
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, differs, is_zero, less, negate
+from kernellib.audit.analysis.symbolic.rewrite import machine
+from kernellib.audit.checks.races.sides import Side
+from kernellib.audit.checks.subject import View
+from kernellib.audit.ptx import synchronisation
+from kernellib.audit.ptx.dataflow import dataflow
+from kernellib.audit.ptx.slicing import may_touch_global
+from kernellib.audit.ptx.syntax import Instruction
+
+
+def in_different_programs(view: View, second: Side) -> Expr:
+    return any_of(differs(program, second.own(program)) for program in view.execution.programs)
+
+
+def unordered_in_one_block(view: View, first: Side, second: Side, *, shared: bool) -> Expr:
+    same_thread = is_zero(first.thread - second.thread)
+    same_warp = is_zero(divide(first.thread, WARP_SIZE) - divide(second.thread, WARP_SIZE))
+    conditions = []
+    if not (shared and (is_asynchronous(first.access) or is_asynchronous(second.access))):
+        conditions.append(negate(same_thread))
+    elif first.footprint is second.footprint:
+        conditions.append(
+            negate(all_of([same_thread, is_zero(first.position - second.position), _at_once(first, second)]))
+        )
+    if view.launch.compiler_manages_shared_memory:
+        # Triton's warps never diverge, so the lanes of one meet only within a statement.
+        at_once = _at_once(first, second) if first.site == second.site else FALSE
+        conditions.append(any_of([negate(same_warp), at_once]))
+    if first.access.moment is not None:
+        for earlier, later in ((first, second), (second, first)):
+            conditions.append(negate(_has_finished(earlier, later, same_thread, same_warp, shared)))
+    return all_of(conditions)
+
+
+def is_asynchronous(access: MemoryAccess) -> bool:
+    """Of an access to shared memory: whether it may take place after its instruction has ended."""
+    return access.instruction.opcode == "cp" and access.operation != "atomic"
+
+
+def _has_finished(earlier: Side, later: Side, same_thread: Expr, same_warp: Expr, shared: bool) -> Expr:
+    then, now = earlier.access.moment, later.access.moment
+    assert then is not None
+    assert now is not None
+
+    def count(side: Side, expr: Expr, thread: Expr) -> Expr:
+        return in_thread(thread)(side.own(machine(expr)))
+
+    if shared and is_asynchronous(earlier.access):
+        if "bulk" in earlier.access.instruction.modifiers:
+            return FALSE
+        # Each thread counts its own groups, so it is the copying thread's count that must have grown.
+        issued = count(earlier, then.commits, earlier.thread)
+        by_thread, by_warp, by_block = (less(issued, count(later, it, earlier.thread)) for it in now[-3:])
+        return any_of([by_block, all_of([same_warp, by_warp]), all_of([same_thread, by_thread])])
+    by_block, by_warp = (
+        less(count(earlier, before, earlier.thread), count(later, after, later.thread))
+        for before, after in ((then.block_barriers, now.block_barriers), (then.warp_barriers, now.warp_barriers))
+    )
+    in_order = _comes_before(earlier, later) if shared and is_asynchronous(later.access) else FALSE
+    return any_of([by_block, all_of([same_warp, by_warp]), all_of([same_thread, in_order])])
+
+
+def _iterations(first: Side, second: Side) -> list[Expr]:
+    """How many iterations the second side is ahead, in each loop around both, from the outermost inwards."""
+    pairs = zip(first.access.passes, second.access.passes, strict=False)
+    return [
+        second.own(b.index) - first.own(a.index) for a, b in pairs if a.index is b.index and not a.index.is_constant
+    ]
+
+
+def _at_once(first: Side, second: Side) -> Expr:
+    return all_of(map(is_zero, _iterations(first, second)))
+
+
+def _comes_before(first: Side, second: Side) -> Expr:
+    before = less(first.position, second.position)
+    for ahead in reversed(_iterations(first, second)):
+        before = any_of([less(-ahead, 0), all_of([is_zero(ahead), before])])
+    return before
+
+
+def unmodelled_order(view: View, *, same_program: bool) -> Instruction | None:
+    """An instruction with which the kernel may order its threads in a way that the counts of barriers do not show."""
+    flow = view.execution.flow
+    steering = dataflow(flow).steering()
+    for instruction in (it for block in flow.blocks for it in block.instructions):
+        if synchronisation.is_indivisible(instruction) and instruction.opcode != "mbarrier":
+            # A flag or a lock orders nothing unless some thread branches on it.
+            if not steering.isdisjoint(instruction.writes) and (same_program or may_touch_global(instruction)):
+                return instruction
+        elif synchronisation.orders_in_another_way(instruction, view.n_threads) and (
+            same_program or view.launch.cluster != (1, 1, 1)
+        ):
+            return instruction
+    return None

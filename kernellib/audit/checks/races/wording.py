@@ -1,0 +1,87 @@
+"""Describes a race, or why one could not be ruled out."""
+
+from kernellib.audit.analysis.execution.parameters import WARP_SIZE
+from kernellib.audit.analysis.execution.results import MemoryAccess
+from kernellib.audit.analysis.explain.explainer import VERBS, location_of, name_of
+from kernellib.audit.checks.races.meeting import Lane
+from kernellib.audit.checks.races.ordering import is_asynchronous
+from kernellib.audit.checks.subject import View
+from kernellib.audit.model.cells import short_place
+from kernellib.audit.model.findings import Finding, Race, RacingAccess
+from kernellib.audit.model.records import Launch
+from kernellib.audit.ptx.syntax import Instruction
+
+
+def unproved(launch: Launch, first: MemoryAccess, second: MemoryAccess, why: str) -> str:
+    place = _place(second.instruction, launch)
+    is_itself = place == _place(first.instruction, launch) and first.operation == second.operation
+    other = "itself in another thread" if is_itself else f"the {name_of(second)} at {place}"
+    return f"the {name_of(first)} may race with {other}: {why}"
+
+
+def unmodelled(order: Instruction, launch: Launch) -> str:
+    return f"{order.mnemonic} ({_place(order, launch)}) may order them, but that is not modelled"
+
+
+def perhaps_harmless(first: MemoryAccess, second: MemoryAccess) -> str:
+    if "load" in (first.operation, second.operation):
+        return "they meet with nothing to order them, but the loaded value may be discarded"
+    return "they meet with nothing to order them, but they may store the same value"
+
+
+def _place(instruction: Instruction, launch: Launch) -> str:
+    source = location_of(instruction, launch).source
+    return short_place(source.file, source.line)
+
+
+def finding(view: View, first: Lane, second: Lane, *, shared: bool) -> Finding:
+    tensor, location = first.access.tensor, location_of(first.access.instruction, view.launch)
+    offset = max(first.touched.start, second.touched.start) - (tensor.address - tensor.storage.address)
+    one, other = (_racing_access(view, lane) for lane in (first, second))
+    same_program = one.witness.program == other.witness.program
+    who = "thread of the same block" if same_program else "program"
+    message = f"This line {VERBS[one.operation]} byte {offset:,} of {tensor.name}, which another {who} {VERBS[other.operation]}"
+    message += " too" * (one.operation == other.operation) + ", and nothing orders the two."
+    copies = [lane for lane in (first, second) if shared and is_asynchronous(lane.access)]
+    if copies:
+        message = f"An asynchronous copy to byte {offset:,} of {tensor.name} may still be in flight when that byte is accessed again."
+    return Finding(
+        "race",
+        view.launch.kernel,
+        location.source.file,
+        location.source.line,
+        message,
+        _advice(view, first, second, same_program=same_program, has_copy=bool(copies)),
+        location.inlined_at,
+        location.source,
+        one.operation,
+        tensor.name,
+        one.witness,
+        race=Race("shared" if shared else "global", offset, one, other),
+    )
+
+
+def _racing_access(view: View, lane: Lane) -> RacingAccess:
+    access = lane.access
+    witness = view.explainer.witness(lane.replay, access.passes, (access.address, *access.controls))
+    return RacingAccess(
+        access.operation, access.tensor.name, location_of(access.instruction, view.launch).source, witness
+    )
+
+
+def _advice(view: View, first: Lane, second: Lane, *, same_program: bool, has_copy: bool) -> str:
+    both_write = "load" not in (first.access.operation, second.access.operation)
+    if not same_program and both_write:
+        return "No barrier orders two programs. Mask each program to its own elements, or combine them with an atomic."
+    if not same_program:
+        return "No barrier orders two programs. Write to another tensor, or move the write to a launch of its own."
+    barrier = "tl.debug_barrier()" if view.launch.launcher == "triton" else "a barrier for the block (__syncthreads)"
+    if has_copy:
+        return f"Wait for the copy's group and then pass {barrier} before using its bytes, and pass one more before reusing them."
+    iterations = [[lane.replay.machine(it.index) for it in lane.access.passes] for lane in (first, second)]
+    if first.access.instruction is second.access.instruction and iterations[0] == iterations[1]:
+        return "Let one thread alone store to each address, or combine the values with an atomic."
+    if view.launch.launcher != "triton" and first.replay.thread // WARP_SIZE == second.replay.thread // WARP_SIZE:
+        barrier += ", or __syncwarp if only one warp takes part,"
+    is_reused = any(a != b for a, b in zip(*iterations, strict=False))
+    return f"Put {barrier} between the two accesses." + " They are in different iterations." * is_reused

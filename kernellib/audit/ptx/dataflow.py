@@ -1,0 +1,115 @@
+"""Which instructions a value may come from and go to, by the names of registers alone."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kernellib.audit.ptx import synchronisation
+from kernellib.audit.ptx.flow import Flow
+from kernellib.audit.ptx.instrumenting import Marker
+from kernellib.audit.ptx.slicing import crosses_threads, may_touch_global, writes_shared
+from kernellib.audit.ptx.syntax import Instruction, registers_in
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What a stored value is computed from."""
+
+    # The instructions that read global memory. Their addresses are not followed.
+    loads: frozenset[Instruction]
+    # The registers that nothing in the kernel writes, such as `%ctaid.x`.
+    special_registers: frozenset[str]
+    crosses_threads: bool
+
+
+class Dataflow:
+    def __init__(self, flow: Flow) -> None:
+        listed = [it for block in flow.blocks for it in (*block.instructions, block.jump) if it is not None]
+        self.instructions = [it for it in listed if not isinstance(it, Marker)]
+        self.position = {instruction: place for place, instruction in enumerate(self.instructions)}
+        self.writers: dict[str, list[Instruction]] = defaultdict(list)
+        self.readers: dict[str, list[Instruction]] = defaultdict(list)
+        for instruction in self.instructions:
+            for name in instruction.writes:
+                self.writers[name].append(instruction)
+            for name in dict.fromkeys(_operands(instruction)):
+                self.readers[name].append(instruction)
+
+    def sources(self, store: Instruction, *, all_possible: bool) -> Sources:
+        """With `all_possible`, nothing is missed. Without, branches and all but the latest shared stores are left out."""
+        loads, special, crossing = set(), set(), False
+        branches = [it for it in self.instructions if it.opcode == "bra"] if all_possible else []
+        pending = [name for operand in store.operands[1:] for name in registers_in(operand)]
+        pending += [name for branch in branches for name in _operands(branch)]
+        seen: set[str | Instruction] = set()
+        while pending:
+            if (name := pending.pop()) in seen:
+                continue
+            seen.add(name)
+            special |= set() if name in self.writers else {name}
+            instructions = list(self.writers.get(name, ()))
+            while instructions:
+                instruction = instructions.pop()
+                if may_touch_global(instruction):
+                    loads.add(instruction)
+                else:
+                    pending += _operands(instruction)
+                    crossing |= crosses_threads(instruction)
+                if reads_on_chip(instruction):
+                    stores = self._on_chip_stores() if all_possible else self._latest_on_chip_stores(instruction)
+                    instructions += [it for it in stores if it not in seen]
+                    seen.update(stores)
+                    crossing = True
+        return Sources(frozenset(loads), frozenset(special), crossing)
+
+    def steering(self) -> frozenset[str]:
+        """The registers on which a branch or a predicate may depend."""
+        found = {it.guard.name for it in self.instructions if it.guard}
+        pending, passed_on = list(found), [name for it in self._on_chip_stores() for name in it.reads]
+        while pending:
+            for writer in self.writers.get(pending.pop(), ()):
+                names = {*writer.reads, *(passed_on if reads_on_chip(writer) else ())} - found
+                found |= names
+                pending += names
+        return frozenset(found)
+
+    def next_on_chip_loads(self, store: Instruction) -> list[Instruction]:
+        """The loads that most likely take what this store leaves: those of the next interval that has any."""
+        later = self.instructions[self.position[store] + 1 :]
+        return _first_interval(it for it in later if reads_on_chip(it) or _is_barrier(it))
+
+    def _on_chip_stores(self) -> list[Instruction]:
+        return [it for it in self.instructions if writes_shared(it)]
+
+    def _latest_on_chip_stores(self, load: Instruction) -> list[Instruction]:
+        earlier = reversed(self.instructions[: self.position[load]])
+        return _first_interval(it for it in earlier if writes_shared(it) or _is_barrier(it))
+
+
+@lru_cache(maxsize=64)
+def dataflow(flow: Flow) -> Dataflow:
+    return Dataflow(flow)
+
+
+def reads_on_chip(instruction: Instruction) -> bool:
+    is_on_chip = synchronisation.uses_shared_memory(instruction) or instruction.spaces == ("local",)
+    return is_on_chip and instruction.has_result
+
+
+def _operands(instruction: Instruction) -> list[str]:
+    return [*instruction.reads, *([instruction.guard.name] if instruction.guard else [])]
+
+
+def _is_barrier(instruction: Instruction) -> bool:
+    return instruction.opcode in ("bar", "barrier")
+
+
+def _first_interval(instructions: Iterable[Instruction]) -> list[Instruction]:
+    found: list[Instruction] = []
+    for instruction in instructions:
+        if not _is_barrier(instruction):
+            found.append(instruction)
+        elif found:
+            break
+    return found

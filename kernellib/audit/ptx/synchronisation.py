@@ -1,0 +1,52 @@
+"""Which instructions use shared memory, and which make threads wait for one another."""
+
+from kernellib.audit.ptx.syntax import Immediate, Instruction
+
+_ALL_LANES = (-1, (1 << 32) - 1)
+# These take a matrix from shared memory through a descriptor, which is no address operand.
+_BY_DESCRIPTOR = ("wgmma.mma_async", "tcgen05.mma", "tcgen05.cp")
+# With one of these, a load or a store is as indivisible as an atomic, and is meant to meet another thread's access.
+_STRONG = frozenset({"relaxed", "acquire", "release", "volatile", "mmio"})
+
+
+def uses_shared_memory(instruction: Instruction) -> bool:
+    """An access that names no state space is generic, and its address tells."""
+    named = bool(instruction.addresses) and "shared" in instruction.spaces
+    return (named and instruction.opcode != "fence") or instruction.mnemonic.startswith(_BY_DESCRIPTOR)
+
+
+def is_indivisible(instruction: Instruction) -> bool:
+    if instruction.opcode in ("atom", "red", "mbarrier") or "reduce" in instruction.modifiers:
+        return True
+    return instruction.opcode in ("ld", "st") and not _STRONG.isdisjoint(instruction.modifiers)
+
+
+def waits_for_the_block(instruction: Instruction, n_threads: int) -> bool:
+    if instruction.opcode not in ("bar", "barrier") or {"sync", "red"}.isdisjoint(instruction.modifiers):
+        return False
+    if not {"warp", "cluster"}.isdisjoint(instruction.modifiers):
+        return False
+    # A reduction has its result before the barrier's number and thread count, and its predicate after them.
+    named = instruction.operands[1:-1] if "red" in instruction.modifiers else instruction.operands
+    return named[1:] in ((), (Immediate(n_threads),))
+
+
+def waits_for_the_warp(instruction: Instruction) -> bool:
+    return instruction.mnemonic == "bar.warp.sync" and instruction.operands in [(Immediate(it),) for it in _ALL_LANES]
+
+
+def groups_left_pending(instruction: Instruction) -> int | None:
+    """How many groups of `cp.async` may still be in flight after this wait, or None if it is no such wait."""
+    match instruction.mnemonic, instruction.operands:
+        case "cp.async.wait_all", _:
+            return 0
+        case "cp.async.wait_group", (Immediate(value=n_pending),):
+            return n_pending
+    return None
+
+
+def orders_in_another_way(instruction: Instruction, n_threads: int) -> bool:
+    """Whether it is a barrier that the counts of barriers leave out, such as one for a part of the block."""
+    if instruction.opcode in ("bar", "barrier"):
+        return not (waits_for_the_block(instruction, n_threads) or waits_for_the_warp(instruction))
+    return instruction.opcode == "mbarrier" or "mbarrier" in instruction.modifiers
