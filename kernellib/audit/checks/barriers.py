@@ -24,14 +24,18 @@ def check(subject: Subject) -> Iterator[Remark]:
     has_barriers = any(waits_for_the_block(it, n_threads) for block in blocks for it in block.instructions)
     if subject.launch.compiler_manages_shared_memory or not has_barriers:
         return
-    view = subject.instrumented()
-    remarks = list(_remarks(view))
-    if remarks and all(isinstance(it, Gap) for it in remarks):
-        # A branch on a float is the same in all threads if they all computed it from the same data.
-        view = subject.instrumented(follows_floats=True)
-        remarks = list(_remarks(view))
+    for view in _ever_finer_views(subject):
+        remarks = [*_remarks(view), *subject.gaps_in(view)]
+        if not remarks or not all(isinstance(it, Gap) for it in remarks):
+            break
     yield from remarks
-    yield from subject.gaps_in(view)
+
+
+def _ever_finer_views(subject: Subject) -> Iterator[View]:
+    yield subject.instrumented()
+    # A branch on a float goes the same way in all threads if they all computed it from the same data.
+    yield (view := subject.instrumented(follows_floats=True))
+    yield from filter(None, [subject.unrolled(view)])
 
 
 def _remarks(view: View) -> Iterator[Remark]:

@@ -37,7 +37,7 @@ class Dataflow:
                 self.readers[name].append(instruction)
 
     def sources(self, store: Instruction, *, all_possible: bool) -> Sources:
-        """With `all_possible`, nothing is missed. Without, branches and all but the latest shared stores are left out."""
+        """Unless `all_possible` is set, branches and all but the latest stores to shared memory are left out."""
         loads, special, crossing = set(), set(), False
         branches = [it for it in self.instructions if it.opcode == "bra"] if all_possible else []
         pending = [name for operand in store.operands[1:] for name in registers_in(operand)]

@@ -14,7 +14,18 @@ from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.execution.trips import MAX_PASSES, count_trips
 from kernellib.audit.analysis.proof.cases import refute
 from kernellib.audit.analysis.proof.solver import Solver
-from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, WRAP, ZERO, Atom, Expr, constant, symbol
+from kernellib.audit.analysis.symbolic.expression import (
+    FALSE,
+    INVENTED,
+    TRUE,
+    WRAP,
+    ZERO,
+    Atom,
+    Expr,
+    atoms_in,
+    constant,
+    symbol,
+)
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import intended, substitution
 from kernellib.audit.model.records import SourceLine
@@ -99,6 +110,8 @@ class _LoopRun:
         jumps = [block.jump for block in (loop.latch, *loop.blocks) if block.jump is not None]
         self._branch: Instruction = jumps[0]
         self._source = self._branch.location.source if self._branch.location else SourceLine("<unknown>", 0)
+        # For each unknown value that all threads share, what it has in place of the thread.
+        self._uniform: dict[str, Expr] = {}
         self._lengths = [len(records) for records in state.result.records]
 
     def bypass(self) -> Block | None:
@@ -157,12 +170,16 @@ class _LoopRun:
         drifts = {name: symbol(name, -UNBOUNDED, UNBOUNDED) for name in initial if name in self._written}
         placeholders = {name: Value(initial[name].expr + drift.expr) for name, drift in drifts.items()}
         frame = Frame(provisional, self._path)
+        outer, state.placeholders = state.placeholders, state.placeholders | set(drifts.values())
         trial = self._run_every_pass(provisional, placeholders, frame)
+        state.placeholders = outer
         ends = trial.back.registers if trial.back else placeholders
         variables = [Recurrence(name, initial[name].expr, drift, ends[name].expr) for name, drift in drifts.items()]
         solution = recurrences.solve(variables, provisional)
         known, opaque_bits = solution.substitution(), sum(r.drift.uses for r in solution.unsolved)
         trips = count_trips(known(trial.repeats), provisional, opaque_bits)
+        if state.options.instrumented:
+            self._note_uniform(solution.unsolved, known, known(trial.repeats))
 
         counter = symbol("pass", 0, trips.last_pass.high)
         rename = substitution({provisional: counter.expr})
@@ -223,10 +240,22 @@ class _LoopRun:
                 )
         return outcome, frame
 
+    def _note_uniform(self, unsolved: list[Recurrence], known: Callable[[Expr], Expr], repeats: Expr) -> None:
+        """A barrier in a loop is safe only if it is known that all threads make the same number of iterations."""
+        varying = recurrences.varying_by_thread(unsolved, known)
+        uniform = [r for r in unsolved if not r.drift.uses & varying]
+        exprs = [expr for r in uniform for expr in (r.initial, known(r.following))]
+        names = [r.register for r in uniform]
+        if not repeats.uses & varying:
+            exprs, names = [*exprs, repeats], [*names, "reached", "last pass"]
+        # An enclosing loop's variable may yet turn out to differ between threads.
+        inherited = sum((atom.expr for atom in atoms_in(exprs) if atom in self._state.placeholders), ZERO)
+        self._uniform = dict.fromkeys(names, inherited)
+
     def _invent(self, what: str, index: Expr, low: int, high: int, zeros: int = 0) -> Expr:
         state, outer = self._state, self._state.passes
         state.passes = (*outer, Pass(self._source, index))
-        expr = state.invent((self._loop, what), low, high, zeros)
+        expr = state.invent((self._loop, what), low, high, zeros, self._uniform.get(what))
         state.passes = outer
         return expr
 

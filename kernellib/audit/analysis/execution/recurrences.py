@@ -10,7 +10,7 @@ from kernellib.audit.analysis.proof.cases import refute
 from kernellib.audit.analysis.proof.evaluation import Evaluator
 from kernellib.audit.analysis.proof.sampling import sample
 from kernellib.audit.analysis.symbolic.arithmetic import divide, maximum, minimum, modulo, multiply
-from kernellib.audit.analysis.symbolic.expression import WRAP, ZERO, Atom, Expr, atoms_in, constant, remembered
+from kernellib.audit.analysis.symbolic.expression import THREAD, WRAP, ZERO, Atom, Expr, atoms_in, constant, remembered
 from kernellib.audit.analysis.symbolic.logic import CONDITIONS, all_of, differs, is_zero, less, select
 from kernellib.audit.analysis.symbolic.rewrite import Rewrite, intended, machine, rebuild, substitution
 from kernellib.audit.analysis.symbolic.words import select_word
@@ -153,6 +153,16 @@ def _assuming(condition: Atom, truth: int) -> Rewrite:
         lambda atom, args: constant(truth) if atom is condition else rebuild(atom, args),
         lambda atom: atom.order >= condition.order,
     )
+
+
+def varying_by_thread(unsolved: list[Recurrence], known: Callable[[Expr], Expr]) -> int:
+    """The bits of `uses` that make a value differ between threads: the thread's own, and those of such variables."""
+    bits = THREAD
+    while found := [
+        r for r in unsolved if (r.initial.uses | known(r.following).uses) & bits and not r.drift.uses & bits
+    ]:
+        bits |= sum(r.drift.uses for r in found)
+    return bits
 
 
 def bound(

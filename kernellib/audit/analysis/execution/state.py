@@ -18,7 +18,7 @@ from kernellib.audit.analysis.execution.results import (
     Value,
 )
 from kernellib.audit.analysis.execution.shared_memory import SharedMemory
-from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, Expr, constant, unknown
+from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, Atom, Expr, constant, unknown
 from kernellib.audit.analysis.symbolic.logic import all_of, is_condition, negate, nonnegative
 from kernellib.audit.analysis.symbolic.words import Word, note_literal
 from kernellib.audit.model.records import SourceLine
@@ -61,6 +61,8 @@ class State:
         self.path: Expr = TRUE
         self.controls: tuple[Value, ...] = ()
         self.passes: tuple[Pass, ...] = ()
+        # The placeholders of the enclosing loops, while their variables are still being solved.
+        self.placeholders: frozenset[Atom] = frozenset()
         self.moment: Moment | None = None
         self.n_executed = 0
         # None unless Triton compiled the kernel.
@@ -72,9 +74,13 @@ class State:
         if time.monotonic() > self.deadline:
             raise TimeoutError
 
-    def invent(self, origin: Hashable, low: int, high: int, zeros: int = 0) -> Expr:
-        """A value that may differ in every thread and iteration, and that has `zeros` trailing zero bits."""
-        unit, instance = min(1 << zeros, _LARGEST_ALIGNMENT), (self.constants.thread, *(p.index for p in self.passes))
+    def invent(self, origin: Hashable, low: int, high: int, zeros: int = 0, thread: Expr | None = None) -> Expr:
+        """A value that may differ in every thread and iteration, and that has `zeros` trailing zero bits.
+
+        If `thread` is given, threads that agree in that expression agree in the value.
+        """
+        instance = (thread or self.constants.thread, *(p.index for p in self.passes))
+        unit = min(1 << zeros, _LARGEST_ALIGNMENT)
         return unknown(origin, instance, -(-low // unit), high // unit) * unit
 
     def data(self, origin: Hashable, bits: int) -> Expr:

@@ -1,4 +1,4 @@
-"""Goes through the pairs of accesses that could race, with a finer execution for each pair that a coarser one leaves open.
+"""Goes through the pairs of accesses that could race, and takes a finer execution for those that stay open.
 
 Most pairs never meet, which the addresses alone show. The rest need the counts of barriers. Only a pair that meets
 with nothing to order it needs the values, to tell whether a loaded one is used and whether two stored ones differ.

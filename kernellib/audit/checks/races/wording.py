@@ -39,12 +39,12 @@ def finding(view: View, first: Lane, second: Lane, *, shared: bool) -> Finding:
     offset = max(first.touched.start, second.touched.start) - (tensor.address - tensor.storage.address)
     one, other = (_racing_access(view, lane) for lane in (first, second))
     same_program = one.witness.program == other.witness.program
-    who = "thread of the same block" if same_program else "program"
-    message = f"This line {VERBS[one.operation]} byte {offset:,} of {tensor.name}, which another {who} {VERBS[other.operation]}"
-    message += " too" * (one.operation == other.operation) + ", and nothing orders the two."
+    who, byte = "thread of the same block" if same_program else "program", f"byte {offset:,} of {tensor.name}"
+    what = VERBS[other.operation] + " too" * (one.operation == other.operation)
+    message = f"This line {VERBS[one.operation]} {byte}, which another {who} {what}, and nothing orders the two."
     copies = [lane for lane in (first, second) if shared and is_asynchronous(lane.access)]
     if copies:
-        message = f"An asynchronous copy to byte {offset:,} of {tensor.name} may still be in flight when that byte is accessed again."
+        message = f"An asynchronous copy to {byte} may be in flight while the other access touches that byte."
     return Finding(
         "race",
         view.launch.kernel,
@@ -77,7 +77,7 @@ def _advice(view: View, first: Lane, second: Lane, *, same_program: bool, has_co
         return "No barrier orders two programs. Write to another tensor, or move the write to a launch of its own."
     barrier = "tl.debug_barrier()" if view.launch.launcher == "triton" else "a barrier for the block (__syncthreads)"
     if has_copy:
-        return f"Wait for the copy's group and then pass {barrier} before using its bytes, and pass one more before reusing them."
+        return f"Before the bytes are used, wait for the copy's group and pass {barrier}. Pass another before a refill."
     iterations = [[lane.replay.machine(it.index) for it in lane.access.passes] for lane in (first, second)]
     if first.access.instruction is second.access.instruction and iterations[0] == iterations[1]:
         return "Let one thread alone store to each address, or combine the values with an atomic."

@@ -1,0 +1,216 @@
+"""Races in global memory, between the programs of a Triton launch and between the warps of one."""
+
+import itertools
+import random
+
+import pytest
+import triton
+import triton.language as tl
+
+from kernellib.audit.checks.run import analyse
+from tests.audit.analysis.launching import (
+    assert_clean,
+    blamed_text,
+    first_fault,
+    first_gap,
+    known,
+    launch,
+    line_with,
+    ranged,
+    tensor,
+)
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_columns", "pitch", "row_step", "batch_step"])
+def scale_tiles(out, scales, n_rows, n_columns, pitch, row_step, batch_step, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    rows = tl.program_id(0) * row_step + tl.arange(0, HEIGHT)[:, None]
+    columns = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    program = (tl.program_id(2) * 64 + tl.program_id(1)) * 64 + tl.program_id(0)
+    cells = tl.program_id(2) * batch_step + rows * pitch + columns
+    tl.store(out + cells, tl.load(scales + program), mask=(rows < n_rows) & (columns < n_columns))
+
+
+def programs_overlap(grid, n_rows, n_columns, pitch, row_step, batch_step, height, width):
+    owners = {}
+    for program in itertools.product(*map(range, grid)):
+        rows = range(program[0] * row_step, min(program[0] * row_step + height, n_rows))
+        for row, column in itertools.product(rows, range(program[1] * width, min((program[1] + 1) * width, n_columns))):
+            if owners.setdefault(program[2] * batch_step + row * pitch + column, program) != program:
+                return True
+    return False
+
+
+@pytest.mark.parametrize(("height", "width", "warps"), [(8, 16, 1), (16, 32, 4)])
+def test_tiles_agree_with_brute_force(height, width, warps):
+    random_, outcomes = random.Random(height), set()
+    for _ in range(40):
+        n_rows, n_columns = random_.randint(1, 50), random_.randint(1, 70)
+        pitch = max(n_columns + random_.choice([0, 0, 0, 7, -1]), 1)
+        row_step, batch_step = height - random_.choice([0, 0, 0, 1]), n_rows * pitch - random_.choice([0, 0, 0, 1])
+        grid = (triton.cdiv(n_rows, row_step), triton.cdiv(n_columns, width), random_.randint(1, 3))
+        sizes = (n_rows, n_columns, pitch, row_step, batch_step)
+        record = launch(
+            scale_tiles, grid, tensor(1 << 20), tensor(1 << 14), *sizes, num_warps=warps, HEIGHT=height, WIDTH=width
+        )
+        expected = "fault" if programs_overlap(grid, *sizes, height, width) else "clean"
+        assert analyse(record).verdict == expected, (grid, sizes)
+        outcomes.add(expected)
+    assert outcomes == {"fault", "clean"}
+
+
+def test_a_race_names_both_accesses_and_the_byte_where_they_meet():
+    record = launch(scale_tiles, 2, tensor(1024), tensor(2), 15, 16, 16, 7, 0, HEIGHT=8, WIDTH=16)
+    race = first_fault(record, "race").race
+    assert {race.first.witness.program, race.second.witness.program} == {(0, 0, 0), (1, 0, 0)}
+    assert (race.space, race.offset_bytes // 4 // 16) == ("global", 7)
+
+
+@triton.jit
+def shift_left(values, out, n):
+    offsets = tl.program_id(0) * 32 + tl.arange(0, 32)
+    following = tl.load(values + offsets + 1, mask=offsets + 1 < n)
+    tl.store(out + offsets, following, mask=offsets < n)
+
+
+def test_a_shift_in_place_races_once_there_is_a_second_program():
+    values = tensor(64)
+    assert_clean(launch(shift_left, 1, values, values, 32))
+    assert_clean(launch(shift_left, 2, values, tensor(64), 33))
+    race = first_fault(launch(shift_left, 2, values, values, 33), "race").race
+    assert (race.first.operation, race.first.source.line) == ("store", line_with(shift_left, "tl.store"))
+    assert (race.second.operation, race.second.source.line) == ("load", line_with(shift_left, "tl.load"))
+    assert race.offset_bytes == 32 * 4
+
+
+@triton.jit
+def scatter_rows(pool, rows, slots):
+    slot, columns = tl.load(slots + tl.program_id(0)), tl.arange(0, 64)
+    tl.store(pool + slot * 64 + columns, tl.load(rows + tl.program_id(0) * 64 + columns), mask=slot >= 0)
+
+
+def scatter(slots, n_slots=4):
+    return launch(scatter_rows, n_slots, tensor(64 * 10_000), tensor(64 * n_slots), slots)
+
+
+def test_random_slots_are_assumed_to_be_distinct():
+    (assumption,) = assert_clean(scatter(ranged(4, -1, 99))).assumptions
+    assert "slots are distinct" in assumption.statement
+
+
+@pytest.mark.parametrize(
+    ("slots", "n_slots"),
+    [
+        (ranged(4, 0, 3, distinct=True), 4),
+        (known([7, -1, 2, -1]), 4),
+        (known(random.Random(0).sample(range(10_000), 10_000)), 10_000),
+    ],
+)
+def test_slots_that_are_known_to_be_distinct_need_no_assumption(slots, n_slots):
+    assert not assert_clean(scatter(slots, n_slots)).assumptions
+
+
+def test_a_known_duplicate_is_a_fault():
+    race = first_fault(scatter(known([7, 3, 2, 3])), "race").race
+    assert {race.first.witness.program[0], race.second.witness.program[0]} == {1, 3}
+
+
+@triton.jit
+def row_sums(out, x, parts, n_columns, MODE: tl.constexpr):
+    """Each row is shared by several programs."""
+    row, part = tl.program_id(0), tl.program_id(1)
+    first = 0 if MODE == "all compute the whole" else part * 128
+    total = tl.zeros([128], tl.float32)
+    for start in range(first, n_columns, 128 * parts):
+        total += tl.load(x + row * n_columns + start + tl.arange(0, 128))
+    if MODE == "atomic":
+        tl.atomic_add(out + row, tl.sum(total))
+    elif MODE == "flag":
+        tl.store(out + row, 1.0)
+    else:
+        tl.store(out + row, tl.sum(total))
+
+
+def sums(mode):
+    return launch(row_sums, (8, 2), tensor(8), tensor(8 * 1024), 2, 1024, num_warps=4, MODE=mode)
+
+
+@pytest.mark.parametrize("mode", ["atomic", "flag", "all compute the whole"])
+def test_atomics_and_equal_values_are_no_race(mode):
+    assert_clean(sums(mode))
+
+
+def test_partial_sums_that_overwrite_each_other_race():
+    assert "tl.sum" in blamed_text(first_fault(sums("plain store"), "race"))
+
+
+@triton.jit
+def clamped_tail(out, x, n):
+    offsets = tl.minimum(tl.program_id(0) * 64, n - 64) + tl.arange(0, 64)
+    tl.store(out + offsets, tl.exp(tl.load(x + offsets)) * 3)
+
+
+def test_a_last_tile_that_recomputes_the_same_elements_is_no_race():
+    assert_clean(launch(clamped_tail, 2, tensor(100), tensor(100), 100))
+
+
+@triton.jit
+def take_ticket(counter, out, BARRIER: tl.constexpr, SHARES: tl.constexpr):
+    ticket = tl.load(counter)
+    if SHARES:
+        tl.store(out + tl.arange(0, 128), ticket)
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(counter, ticket + 1)
+
+
+@pytest.mark.parametrize(("warps", "barrier", "shares"), [(1, False, True), (4, True, True), (4, False, False)])
+def test_a_scalar_that_is_updated_in_place(warps, barrier, shares):
+    assert_clean(launch(take_ticket, 1, tensor(1), tensor(128), num_warps=warps, BARRIER=barrier, SHARES=shares))
+
+
+def test_another_warp_may_read_the_scalar_after_its_update():
+    record = launch(take_ticket, 1, tensor(1), tensor(128), num_warps=4, BARRIER=False, SHARES=True)
+    finding = first_fault(record, "race")
+    assert finding.race.second.witness.thread[0] >= 32
+    assert "tl.debug_barrier()" in finding.advice
+
+
+@triton.jit
+def locked_add(total, x, lock):
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    columns = tl.arange(0, 32)
+    tl.store(total + columns, tl.load(total + columns) + tl.load(x + tl.program_id(0) * 32 + columns))
+    tl.debug_barrier()
+    tl.atomic_xchg(lock, 0)
+
+
+def test_accesses_under_a_lock_are_never_called_a_race():
+    gap = first_gap(launch(locked_add, 4, tensor(32), tensor(128), known([0])))
+    assert "may order them" in gap.reason
+    assert gap.checks == ("race",)
+
+
+@triton.jit
+def swizzled_tiles(out, n_down, n_across):
+    row, column = tl.swizzle2d(tl.program_id(0) // n_across, tl.program_id(0) % n_across, n_down, n_across, 8)
+    cells = (row * 16 + tl.arange(0, 16)[:, None]) * n_across * 16 + column * 16 + tl.arange(0, 16)[None, :]
+    tl.store(out + cells, tl.program_id(0))
+
+
+def test_swizzled_tiles_are_disjoint():
+    assert_clean(launch(swizzled_tiles, 300 * 77, tensor(300 * 77 * 256), 300, 77))
+
+
+@triton.jit
+def ragged_rows(out, starts, EXTRA: tl.constexpr):
+    first, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
+    for start in range(first, end, 16):
+        rows = start + tl.arange(0, 16)[:, None]
+        tl.store(out + rows * 8 + tl.arange(0, 8)[None, :], tl.program_id(0), mask=rows < end + EXTRA)
+
+
+def test_ragged_sequences_keep_to_their_own_rows():
+    starts = known([0, 5, 5, 40, 1000])
+    assert_clean(launch(ragged_rows, 4, tensor(9000), starts, EXTRA=0))
+    first_fault(launch(ragged_rows, 4, tensor(9000), starts, EXTRA=1), "race")
