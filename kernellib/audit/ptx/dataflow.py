@@ -14,7 +14,7 @@ from kernellib.audit.ptx.syntax import Instruction, registers_in
 
 @dataclass(frozen=True)
 class Sources:
-    """What a stored value is computed from."""
+    """What some stored values are computed from."""
 
     # The instructions that read global memory. Their addresses are not followed.
     loads: frozenset[Instruction]
@@ -28,6 +28,7 @@ class Dataflow:
         listed = [it for block in flow.blocks for it in (*block.instructions, block.jump) if it is not None]
         self.instructions = [it for it in listed if not isinstance(it, Marker)]
         self.position = {instruction: place for place, instruction in enumerate(self.instructions)}
+        self._on_chip_stores = [it for it in self.instructions if writes_shared(it)]
         self.writers: dict[str, list[Instruction]] = defaultdict(list)
         self.readers: dict[str, list[Instruction]] = defaultdict(list)
         for instruction in self.instructions:
@@ -36,11 +37,11 @@ class Dataflow:
             for name in dict.fromkeys(_operands(instruction)):
                 self.readers[name].append(instruction)
 
-    def sources(self, store: Instruction, *, all_possible: bool) -> Sources:
+    def sources(self, stores: Iterable[Instruction], *, all_possible: bool) -> Sources:
         """Unless `all_possible` is set, branches and all but the latest stores to shared memory are left out."""
         loads, special, crossing = set(), set(), False
         branches = [it for it in self.instructions if it.opcode == "bra"] if all_possible else []
-        pending = [name for operand in store.operands[1:] for name in registers_in(operand)]
+        pending = [name for store in stores for operand in store.operands[1:] for name in registers_in(operand)]
         pending += [name for branch in branches for name in _operands(branch)]
         seen: set[str | Instruction] = set()
         while pending:
@@ -57,16 +58,16 @@ class Dataflow:
                     pending += _operands(instruction)
                     crossing |= crosses_threads(instruction)
                 if reads_on_chip(instruction):
-                    stores = self._on_chip_stores() if all_possible else self._latest_on_chip_stores(instruction)
-                    instructions += [it for it in stores if it not in seen]
-                    seen.update(stores)
+                    feeding = self._on_chip_stores if all_possible else self._latest_on_chip_stores(instruction)
+                    instructions += [it for it in feeding if it not in seen]
+                    seen.update(feeding)
                     crossing = True
         return Sources(frozenset(loads), frozenset(special), crossing)
 
     def steering(self) -> frozenset[str]:
         """The registers on which a branch or a predicate may depend."""
         found = {it.guard.name for it in self.instructions if it.guard}
-        pending, passed_on = list(found), [name for it in self._on_chip_stores() for name in it.reads]
+        pending, passed_on = list(found), [name for it in self._on_chip_stores for name in it.reads]
         while pending:
             for writer in self.writers.get(pending.pop(), ()):
                 names = {*writer.reads, *(passed_on if reads_on_chip(writer) else ())} - found
@@ -78,9 +79,6 @@ class Dataflow:
         """The loads that most likely take what this store leaves: those of the next interval that has any."""
         later = self.instructions[self.position[store] + 1 :]
         return _first_interval(it for it in later if reads_on_chip(it) or _is_barrier(it))
-
-    def _on_chip_stores(self) -> list[Instruction]:
-        return [it for it in self.instructions if writes_shared(it)]
 
     def _latest_on_chip_stores(self, load: Instruction) -> list[Instruction]:
         earlier = reversed(self.instructions[: self.position[load]])

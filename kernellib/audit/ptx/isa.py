@@ -157,6 +157,7 @@ _DIRECTIVES = frozenset(
 _COMPONENT = re.compile(r"(?!%(n?tid|n?ctaid|n?clusterid|cluster_n?ctaid)\.).*\.[xyzwrgba]")
 
 
+@lru_cache(maxsize=1 << 16)
 def unsupported(instruction: Instruction) -> str | None:
     """What about this instruction is not in the table, or None if it is an accepted form."""
     operands = "".join("a" if isinstance(operand, Address) else "v" for operand in instruction.operands)

@@ -8,13 +8,38 @@ from kernellib.audit.ptx.syntax import Address, Group, Immediate, Operand, PtxEr
 
 _TOKEN = re.compile(r"[%\w$.]+(?:(?<=\d[eE])[-+]\d+)?|\S")
 _IDENTIFIER = re.compile(r"[%A-Za-z_$][\w$.]*")
+_WORD = re.compile(r"-?[%\w$.]+")
+_PLAIN_OPERAND = re.compile(rf"(\{{\s*{_WORD.pattern}(?:\s*,\s*{_WORD.pattern})*\s*\}})|({_WORD.pattern})")
+_PLAIN_LIST = re.compile(rf"\s*(?:{_PLAIN_OPERAND.pattern})(?:\s*,\s*(?:{_PLAIN_OPERAND.pattern}))*\s*")
 _CLOSERS = {"{": "}", "(": ")"}
 _MAX_NESTING = 4
 
 
-def parse_operands(text: str, line: int, resolve: Callable[[str], Operand]) -> tuple[Operand, ...]:
-    """`resolve` says what an identifier means in the instruction's scope."""
-    return _OperandParser(text, line, resolve).items("", 0)
+class OperandReader:
+    """Reads the operands of one scope. Most are plain words that occur many times, and each is parsed only once."""
+
+    def __init__(self, resolve: Callable[[str], Operand]) -> None:
+        """`resolve` says what an identifier means in the scope."""
+        self.resolve = resolve
+        self._words: dict[str, Operand] = {}
+
+    def read(self, text: str, line: int) -> tuple[Operand, ...]:
+        if not _PLAIN_LIST.fullmatch(text):
+            return _OperandParser(text, line, self.resolve).items("", 0)
+        return tuple(
+            [
+                Group(tuple([self._word(it, line) for it in _WORD.findall(group)])) if group else self._word(word, line)
+                for group, word in _PLAIN_OPERAND.findall(text)
+            ]
+        )
+
+    def _word(self, word: str, line: int) -> Operand:
+        if word not in self._words:
+            is_name = _IDENTIFIER.fullmatch(word)
+            self._words[word] = (
+                self.resolve(word) if is_name else _OperandParser(word, line, self.resolve).items("", 0)[0]
+            )
+        return self._words[word]
 
 
 class _OperandParser:

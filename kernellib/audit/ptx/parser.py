@@ -3,10 +3,10 @@
 import math
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from kernellib.audit.model.records import SourceLine
-from kernellib.audit.ptx.operands import parse_operands
+from kernellib.audit.ptx.operands import OperandReader
 from kernellib.audit.ptx.syntax import (
     Function,
     Immediate,
@@ -53,7 +53,7 @@ def parse(text: str) -> Module:
     return _Parser(text).module()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Scope:
     """Inline assembly reuses the names of registers and labels in `{ }`, so names get the scope's suffix."""
 
@@ -164,7 +164,11 @@ class _Parser:
         body = self._current_body("'}'")
         self._scopes = self._scopes[:-1]
         if not self._scopes:
-            instructions = tuple(_instruction(*statement) for statement in body.statements)
+            reader_for = cache(_reader)
+            instructions = tuple(
+                _instruction(text, line, location, reader_for(scopes))
+                for text, line, location, scopes in body.statements
+            )
             self._functions[body.name] = Function(
                 body.name, body.is_entry, body.parameters, instructions, body.labels, body.results, body.directives
             )
@@ -225,7 +229,7 @@ def _without_comment(match: re.Match[str]) -> str:
     return match[0] if match[0].startswith('"') else "\n" * match[0].count("\n")
 
 
-def _instruction(text: str, line: int, location: Location | None, scopes: tuple[_Scope, ...]) -> Instruction:
+def _reader(scopes: tuple[_Scope, ...]) -> OperandReader:
     def resolve(name: str) -> Operand:
         for scope in reversed(scopes):
             if name in scope.labels:
@@ -236,14 +240,18 @@ def _instruction(text: str, line: int, location: Location | None, scopes: tuple[
             return Immediate(_WARP_SIZE)
         return Register(name) if name.startswith("%") or name == "_" else Name(name)
 
+    return OperandReader(resolve)
+
+
+def _instruction(text: str, line: int, location: Location | None, reader: OperandReader) -> Instruction:
     match = _INSTRUCTION.fullmatch(text)
     if match is None:
         raise PtxError(f"cannot read the instruction {text[:40]!r}", line)
     guard = None
     if match[2] is not None:
-        predicate = resolve(match[2])
+        predicate = reader.resolve(match[2])
         if not isinstance(predicate, Register):
             raise PtxError(f"the guard {match[2]} is not a register", line)
         guard = Register(predicate.name, predicate.bits, negated=bool(match[1]))
     opcode, *modifiers = match[3].split(".")
-    return Instruction(opcode, tuple(modifiers), parse_operands(match[4], line, resolve), guard, location, line)
+    return Instruction(opcode, tuple(modifiers), reader.read(match[4], line), guard, location, line)

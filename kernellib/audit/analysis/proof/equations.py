@@ -23,6 +23,7 @@ from kernellib.audit.analysis.symbolic.rewrite import Rewrite, substitution
 
 _MAX_MULTIPLES = 7
 _MAX_CASES = 200
+_QUICK_CASES = 6
 # Trying this many programs and iterations takes some 50 ms.
 _MAX_POINTS = 1 << 21
 
@@ -99,9 +100,11 @@ def _simpler(case: _Case, outcome: Outcome, counterparts: Mapping[Atom, Atom]) -
             return cases
     for equation in case.equations:
         if (pair := _difference_of(equation, "load")) is not None:
-            if not pair[0].data.distinct and not refute(all_of([case.whole, differs(*_indices(pair))]), 6):
+            if not pair[0].data.distinct and not refute(all_of([case.whole, differs(*_indices(pair))]), _QUICK_CASES):
                 outcome.distinct.add(pair[0].data)
             return [case.with_equations([equation], pair[0].args[0] - pair[1].args[0])]
+    if refute(case.whole, _QUICK_CASES):
+        return []
     simpler = _by_trying_every_program(case, counterparts)
     return None if simpler is None else [simpler]
 
@@ -185,27 +188,31 @@ def _by_trying_every_program(case: _Case, counterparts: Mapping[Atom, Atom]) -> 
     symbols = variables_in(halves.values())
     if not symbols or math.prod(atom.high - atom.low + 1 for atom in symbols) > _MAX_POINTS:
         return None
-    grids = np.meshgrid(*(np.arange(atom.low, atom.high + 1) for atom in symbols))
-    evaluate = Evaluator({atom: grid.ravel() for atom, grid in zip(symbols, grids, strict=True)})
-    literals = set(conjuncts(case.claim))
-    in_both = [it for it in literals if set(variables_in([it])) <= set(symbols) and renamed(it) in literals]
-    holds, *values = np.broadcast_arrays(*(evaluate(it).ravel() for it in (all_of(in_both), *halves.values())))
-    if any(column.dtype == object for column in values):
-        return None
-    rows = np.stack(values, axis=1)[holds != 0]
-    if not np.diff(rows[np.lexsort(rows.T)], axis=0).any(axis=1).all():
+    literals, exprs = conjuncts(case.claim), tuple(halves.values())
+    in_both = all_of(it for it in literals if set(variables_in([it])) <= set(symbols) and renamed(it) in literals)
+    if not remembered(("one to one", exprs, in_both), lambda: _is_one_to_one(exprs, symbols, in_both)):
         return None
     return case.with_equations(list(halves), *(counterparts[atom].expr - atom.expr for atom in symbols))
 
 
+def _is_one_to_one(exprs: Sequence[Expr], symbols: Sequence[Atom], given: Expr) -> bool:
+    grids = np.meshgrid(*(np.arange(atom.low, atom.high + 1) for atom in symbols))
+    evaluate = Evaluator({atom: grid.ravel() for atom, grid in zip(symbols, grids, strict=True)})
+    holds, *values = np.broadcast_arrays(*(evaluate(it).ravel() for it in (given, *exprs)))
+    if any(column.dtype == object for column in values):
+        return False
+    rows = np.stack(values, axis=1)[holds != 0]
+    return bool(np.diff(rows[np.lexsort(rows.T)], axis=0).any(axis=1).all())
+
+
 def _decide(case: _Case, solver: Solver, outcome: Outcome) -> None:
     claim = simplify(case.whole)
-    answer = solver.decide(claim)
+    answer = solver.decide(claim, z3_first=True)
     if not answer.refuted:
         pairs = [pair for pair in combinations(atoms_in([claim]), 2) if _read_one_tensor(*pair)]
         apart = all_of(any_of([differs(a.expr, b.expr), is_zero(a.args[0] - b.args[0])]) for a, b in pairs)
         if apart is not TRUE:
-            answer = solver.decide(all_of([claim, apart]))
+            answer = solver.decide(all_of([claim, apart]), z3_first=True)
             outcome.distinct |= {first.data for first, _ in pairs if not first.data.distinct}
     if answer.witness is not None:
         outcome.solution = Solution(answer.witness, case.replacements)

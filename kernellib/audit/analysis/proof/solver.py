@@ -81,10 +81,11 @@ class Solver:
         """Try a few points, and attempt no proof."""
         return self._first_confirmed(claim, sampling.sample(self._with_facts(claim), _SAMPLE_POINTS))
 
-    def decide(self, claim: Expr) -> Answer:
+    def decide(self, claim: Expr, *, z3_first: bool = False) -> Answer:
+        """`z3_first` suits a claim with equations, which few points meet and which case splits do not help."""
         if claim not in self._answers:
             self.check_time()
-            self._answers[claim] = self._decide(claim)
+            self._answers[claim] = self._decide(claim, z3_first)
         return self._answers[claim]
 
     def refutes(self, claim: Expr) -> bool:
@@ -93,7 +94,7 @@ class Solver:
             return True
         return not sampling.sample(self._with_facts(claim), _SAMPLE_POINTS) and self.decide(claim).refuted
 
-    def _decide(self, claim: Expr) -> Answer:
+    def _decide(self, claim: Expr, z3_first: bool) -> Answer:
         answer = self.glance(claim)
         if answer.refuted or answer.witness:
             return answer
@@ -101,6 +102,11 @@ class Solver:
         if answer.doubts:
             return self._retry_with_simple_values(claim, full, answer)
         everything = sampling.few_variables(full)
+        if everything is None and z3_first:
+            result = self._ask_z3(full, _RETRY_SECONDS)
+            answer = self._first_confirmed(claim, [result] if isinstance(result, Point) else [])
+            if result == "refuted" or answer.witness:
+                return answer if answer.witness else REFUTED
         if everything is None and refute(full, _THOROUGH_CASES, self._deadline):
             return REFUTED
         for variables in [everything] if everything else sampling.enumerations(full):

@@ -8,6 +8,7 @@ from typing import Literal
 from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
 from kernellib.audit.analysis.symbolic.expression import (
     SCRAMBLED,
+    WRAP,
     ZERO,
     Expr,
     constant,
@@ -54,6 +55,11 @@ def _with_narrow_operand(op: BitOp, wide: Expr, narrow: Expr) -> Expr | None:
         untouched, rest = wide.split(lambda atom, c: trailing_zeros(c) + atom.zeros >= width)
         if untouched is not ZERO:
             return bitwise(op, rest, narrow) + (ZERO if op == "and" else untouched)
+    if op == "or" and narrow.is_per_thread and narrow.low > 0:
+        # Compilers write `(x & ~63) + 56 + row` as `x | 56 | row`, since the ones cover what x has there.
+        cleared = _masked(wide, ~functools.reduce(operator.and_, narrow.thread_values(1)))
+        if cleared is not None and _possible_bits(cleared) & _possible_bits(narrow) == 0 and not wide.uses & WRAP:
+            return cleared + narrow
     if op == "and" and narrow.is_constant:
         return _masked(wide, narrow.constant)
     return None

@@ -49,6 +49,10 @@ def _check_scope(subject: Subject, scope: _Scope) -> Iterator[Remark]:
             outcome = meet(view, first, second, _unordered(view, scope, first, second))
             if outcome.refuted:
                 yield from _assumptions(view, first, outcome)
+            elif outcome.unsettled is not None and outcome.unsettled.timed_out and not scope.same_program:
+                # The values would make a hard question no easier.
+                yield _gap(view, first, second, why_unproved(outcome.unsettled, view.launch))
+                return
             else:
                 left_open.add(pair)
         yield from subject.gaps_in_shared_memory(view) if scope.shared else subject.gaps_in(view)
@@ -91,9 +95,11 @@ def _judge(view: View, scope: _Scope, pairs: set[Pair] | None) -> Iterator[Remar
             continue
         else:
             why = wording.perhaps_harmless(first.access, second.access)
-        yield gap(
-            view.launch, first.access.instruction, wording.unproved(view.launch, first.access, second.access, why)
-        )
+        yield _gap(view, first, second, why)
+
+
+def _gap(view: View, first: Side, second: Side, why: str) -> Gap:
+    return gap(view.launch, first.access.instruction, wording.unproved(view.launch, first.access, second.access, why))
 
 
 def _fault(view: View, scope: _Scope, candidates: "_Pairs", first: Side, second: Side) -> Finding | None:

@@ -31,7 +31,8 @@ def unordered_in_one_block(view: View, first: Side, second: Side, *, shared: boo
         )
     if view.launch.compiler_manages_shared_memory:
         # Triton's warps never diverge, so the lanes of one meet only within a statement.
-        at_once = _at_once(first, second) if first.site == second.site else FALSE
+        # Of a warp's lanes, one alone is elected for a tiled copy.
+        at_once = _at_once(first, second) if first.site == second.site and first.access.box is None else FALSE
         conditions.append(any_of([negate(same_warp), at_once]))
     if first.access.moment is not None:
         for earlier, later in ((first, second), (second, first)):

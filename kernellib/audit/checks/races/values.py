@@ -1,6 +1,6 @@
 """Says when two stores write the same value, which is no race."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from kernellib.audit.analysis.copies import have_one_origin
 from kernellib.audit.analysis.execution.results import MemoryAccess, PureFunction
@@ -21,7 +21,6 @@ from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.checks.races.sides import Side
 from kernellib.audit.checks.subject import View
 from kernellib.audit.ptx.dataflow import Sources, dataflow
-from kernellib.audit.ptx.syntax import Instruction
 
 # A value of more operations than this is compared only by what it is computed from.
 _MAX_ATOMS = 120
@@ -60,11 +59,11 @@ def certainly_differ(view: View, first: Side, second: Side, *, same_program: boo
     if not same_program:
         return 1 - all_of(is_zero(it - second.own(it)) for it in _inputs(view, first, all_possible=False) or ())
     sources = _sources(view, first, all_possible=False)
-    by_thread = any(name.startswith(_THREAD_REGISTERS) for it in sources for name in it.special_registers) or any(
+    by_thread = any(name.startswith(_THREAD_REGISTERS) for name in sources.special_registers) or any(
         access.offset.uses & THREAD for access in _loads(view, sources)
     )
     # What has crossed threads, as in a reduction, may well be the same in all of them.
-    return TRUE if by_thread and not any(it.crosses_threads for it in sources) else FALSE
+    return TRUE if by_thread and not sources.crosses_threads else FALSE
 
 
 class _Comparison:
@@ -97,21 +96,20 @@ def _is_opaque(atom: Atom) -> bool:
     return atom.op == "unknown" and not isinstance(atom.data, PureFunction)
 
 
-def _sources(view: View, side: Side, *, all_possible: bool) -> list[Sources]:
-    stores: Iterable[Instruction] = dict.fromkeys(member.access.instruction for member in side.footprint.members)
-    return [dataflow(view.execution.flow).sources(store, all_possible=all_possible) for store in stores]
+def _sources(view: View, side: Side, *, all_possible: bool) -> Sources:
+    stores = (member.access.instruction for member in side.footprint.members)
+    return dataflow(view.execution.flow).sources(stores, all_possible=all_possible)
 
 
-def _loads(view: View, sources: list[Sources]) -> list[MemoryAccess]:
-    instructions = frozenset[Instruction]().union(*(it.loads for it in sources))
-    return [access for access in view.execution.accesses if access.instruction in instructions]
+def _loads(view: View, sources: Sources) -> list[MemoryAccess]:
+    return [access for access in view.execution.accesses if access.instruction in sources.loads]
 
 
 def _inputs(view: View, side: Side, *, all_possible: bool) -> list[Expr] | None:
     """The expressions through which the program enters the stored value. None if it enters in some other way too."""
     sources, programs = _sources(view, side, all_possible=all_possible), view.execution.programs
     inputs: list[Expr] = []
-    for name in {name for it in sources for name in it.special_registers}:
+    for name in sorted(sources.special_registers):
         if name.startswith("%ctaid."):
             inputs.append(programs["xyz".index(name[-1])])
         elif all_possible and not name.startswith((*_THREAD_REGISTERS, "%ntid", "%nctaid")):
