@@ -5,12 +5,13 @@ The execution must have followed floats, since only then is every instruction ma
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from kernellib.audit.analysis.execution.parameters import WARP_SIZE
 from kernellib.audit.analysis.execution.results import Execution, MemoryAccess, Pass, Step
-from kernellib.audit.analysis.execution.warps import shuffle_sources
-from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, TRUE, Expr
+from kernellib.audit.analysis.execution.warps import SHUFFLE_MODES, shuffle_sources
+from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, THREAD, TRUE, Expr, table
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, conjuncts, negate
 from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine
 from kernellib.audit.ptx.dataflow import dataflow
@@ -26,6 +27,7 @@ class Use(NamedTuple):
 
 
 _UNKNOWN = Use(TRUE, FALSE)
+_WITHIN_A_WARP = ("shfl", "vote", "redux", "match", "mma", "movmatrix")
 
 
 class Uses:
@@ -41,7 +43,7 @@ class Uses:
         self._arrives: dict[Instruction, bool] = {}
 
     def of(self, load: MemoryAccess) -> Use:
-        """The use is certain only if every register of the load is used, since any of its bytes may be the wrong one."""
+        """The use is certain only if every register of the load is used, since any byte may be the wrong one."""
         if not load.instruction.writes:
             return Use(TRUE, TRUE if self._surely_arrives(load.instruction) else FALSE)
         # Later instructions come first, so each one finds its readers settled.
@@ -89,22 +91,38 @@ class Uses:
             chosen = machine(step.selectors[0])
             gate = TRUE if selector or (first and second) else chosen if first else negate(chosen)
             return _given(all_of([path, gate]), onward)
-        if (partners := self._partners(step)) is not None:
-            return _given(path, Use(*map(from_threads(partners), onward)))
+        if reader.opcode in _WITHIN_A_WARP:
+            return _given(path, self._through_the_warp(step, onward))
         if crosses_threads(reader) or writes_shared(reader):
             return _given(path, Use(TRUE, TRUE if self._surely_arrives(reader) else FALSE))
         return _given(path, onward)
 
-    def _partners(self, step: Step) -> list[int] | None:
-        """The thread with which each one swaps its value, if the instruction is such a shuffle."""
-        instruction = step.instruction
-        if instruction.opcode != "shfl" or "bfly" not in instruction.modifiers or len(instruction.writes) > 1:
-            return None
-        if not all(it.is_per_thread for it in step.selectors):
-            return None
-        sources, _ = shuffle_sources("bfly", *(it.thread_values(self._n_threads) for it in step.selectors))
-        swaps = all(source < self._n_threads and sources[source] == thread for thread, source in enumerate(sources))
-        return sources if swaps else None
+    def _through_the_warp(self, step: Step, onward: Use) -> Use:
+        """A lane's value is used if the result is used in a lane that receives it."""
+        instruction, threads = step.instruction, range(self._n_threads)
+        mode = next((it for it in SHUFFLE_MODES if it in instruction.modifiers), None)
+        if mode is not None and all(it.is_per_thread for it in step.selectors):
+            sources, _ = shuffle_sources(mode, *(it.thread_values(self._n_threads) for it in step.selectors))
+            if all(source in threads and sources[source] == thread for thread, source in enumerate(sources)):
+                return Use(*map(from_threads(sources), onward))
+            return self._spread(onward, sources, threads)
+        warps = [thread // WARP_SIZE for thread in threads]
+        use = self._spread(onward, warps, warps)
+        # Every lane counts towards a vote, but a product may take a lane's value only into rows that are masked.
+        is_certain = instruction.opcode in ("vote", "redux") or self._surely_arrives(instruction)
+        return Use(use.possible, use.certain if is_certain else FALSE)
+
+    def _spread(self, onward: Use, takes_from: Sequence[int], gives_as: Sequence[int]) -> Use:
+        """Thread `a` receives the value of thread `b` if `takes_from[a] == gives_as[b]`."""
+
+        def spread(condition: Expr, otherwise: Expr) -> Expr:
+            parts = conjuncts(condition)
+            users = all_of(it for it in parts if it.is_per_thread).thread_values(self._n_threads)
+            taken = {source for source, is_user in zip(takes_from, users, strict=True) if is_user}
+            rest = (otherwise if it.uses & THREAD else it for it in parts if not it.is_per_thread)
+            return all_of([table([int(it in taken) for it in gives_as]), *rest])
+
+        return Use(spread(onward.possible, TRUE), spread(onward.certain, FALSE))
 
     def _surely_arrives(self, first: Instruction) -> bool:
         """Past this point the value is in other threads. It counts as used if no select or mask lies in its way."""

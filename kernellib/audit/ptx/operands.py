@@ -35,10 +35,10 @@ class OperandReader:
 
     def _word(self, word: str, line: int) -> Operand:
         if word not in self._words:
-            is_name = _IDENTIFIER.fullmatch(word)
-            self._words[word] = (
-                self.resolve(word) if is_name else _OperandParser(word, line, self.resolve).items("", 0)[0]
-            )
+            if _IDENTIFIER.fullmatch(word):
+                self._words[word] = self.resolve(word)
+            else:
+                (self._words[word],) = _OperandParser(word, line, self.resolve).items("", 0)
         return self._words[word]
 
 

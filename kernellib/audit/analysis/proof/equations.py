@@ -15,6 +15,7 @@ import numpy as np
 from kernellib.audit.analysis.proof.cases import refute, simplify
 from kernellib.audit.analysis.proof.evaluation import Evaluator, variables_in
 from kernellib.audit.analysis.proof.replay import Replay
+from kernellib.audit.analysis.proof.sampling import few_variables
 from kernellib.audit.analysis.proof.solver import Answer, Solver
 from kernellib.audit.analysis.symbolic.contents import Span
 from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, ZERO, Atom, Expr, atoms_in, linear, remembered
@@ -72,7 +73,9 @@ class _Case:
         return replace(self, equations=(*new, *(it for it in self.equations if it not in old)))
 
 
-def solve(claim: Expr, equations: Sequence[Expr], solver: Solver, counterparts: Mapping[Atom, Atom]) -> Outcome:
+def solve(
+    claim: Expr, equations: Sequence[Expr], solver: Solver, counterparts: Mapping[Atom, Atom], *, quick: bool
+) -> Outcome:
     """Whether the claim can hold with every equation 0. `counterparts` pairs the symbols of its two copies."""
     outcome, pending, n_cases = Outcome(), [_Case(claim, tuple(equations))], 0
     while pending and outcome.refuted:
@@ -81,7 +84,9 @@ def solve(claim: Expr, equations: Sequence[Expr], solver: Solver, counterparts: 
         if case.whole is FALSE:
             continue
         simpler = _simpler(case, outcome, counterparts) if n_cases < _MAX_CASES else None
-        if simpler is None:
+        if simpler is None and quick and not few_variables(case.whole):
+            outcome.unsettled = Answer()
+        elif simpler is None:
             _decide(case, solver, outcome)
         else:
             pending += simpler

@@ -23,7 +23,8 @@ class Lane:
     touched: range
 
 
-def meet(view: View, first: Side, second: Side, condition: Expr) -> Outcome:
+def meet(view: View, first: Side, second: Side, condition: Expr, *, quick: bool = False) -> Outcome:
+    """With `quick`, it only tries for a proof, and gives up where that would start to take time."""
     claim = all_of([first.live, second.live, condition])
     if claim is FALSE:
         return Outcome()
@@ -36,7 +37,7 @@ def meet(view: View, first: Side, second: Side, condition: Expr) -> Outcome:
         claim = all_of([claim, less(inside, side.nbytes)])
     symbols = (atom for atom in atoms_in([first.offset, first.live]) if atom.op == "symbol")
     counterparts = {atom: counterpart(atom) for atom in symbols if second.own(atom.expr) is not atom.expr}
-    return equations.solve(claim, [places[0] - places[1]], view.solver, counterparts)
+    return equations.solve(claim, [places[0] - places[1]], view.solver, counterparts, quick=quick)
 
 
 def _unit_index(side: int, n_units: int) -> Expr:

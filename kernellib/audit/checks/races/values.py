@@ -16,8 +16,8 @@ from kernellib.audit.analysis.symbolic.expression import (
     table,
     unknown,
 )
-from kernellib.audit.analysis.symbolic.logic import all_of, is_zero
-from kernellib.audit.analysis.symbolic.rewrite import machine
+from kernellib.audit.analysis.symbolic.logic import all_of, is_zero, negate
+from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine, substitution
 from kernellib.audit.checks.races.sides import Side
 from kernellib.audit.checks.subject import View
 from kernellib.audit.ptx.dataflow import Sources, dataflow
@@ -44,7 +44,7 @@ def are_the_same(view: View, first: Side, second: Side) -> Expr:
         return TRUE
     if first.nbytes is not second.nbytes or len(first.stored) != len(second.stored):
         return FALSE
-    inputs = _inputs(view, first, all_possible=True)
+    inputs = _inputs(view, first)
     same_inputs = FALSE if inputs is None else all_of(is_zero(it - second.own(it)) for it in inputs)
     return all_of(
         [is_zero(first.offset - second.offset), *map(_Comparison(same_inputs).equal, first.stored, second.stored)]
@@ -53,12 +53,15 @@ def are_the_same(view: View, first: Side, second: Side) -> Expr:
 
 def certainly_differ(view: View, first: Side, second: Side, *, same_program: bool) -> Expr:
     """Given that `are_the_same` fails, a condition under which some data makes the two values differ."""
-    is_followed = not any(map(_is_opaque, atoms_in((*first.stored, *second.stored))))
+    is_followed = not any(map(is_opaque, atoms_in((*first.stored, *second.stored))))
     if is_followed or first.site != second.site:
         return TRUE
-    if not same_program:
-        return 1 - all_of(is_zero(it - second.own(it)) for it in _inputs(view, first, all_possible=False) or ())
     sources = _sources(view, first, all_possible=False)
+    if not same_program:
+        # Tiles that overlap often compute the same elements twice, so only the same place of the tile is compared.
+        same_place = (is_zero(digit.expr - second.own(digit.expr)) for digit in first.footprint.lattice.digits)
+        same_data = (is_zero(it - second.own(it)) for it in _tile_origins(view, first.access, sources))
+        return all_of([*same_place, negate(all_of(same_data))])
     by_thread = any(name.startswith(_THREAD_REGISTERS) for name in sources.special_registers) or any(
         access.offset.uses & THREAD for access in _loads(view, sources)
     )
@@ -85,14 +88,14 @@ class _Comparison:
         if first.op != second.op or len(first.args) != len(second.args) or not is_alike:
             return FALSE
         # What was not followed is the same for the same thread and iteration, if the programs read the same data.
-        return all_of([self._same_inputs if _is_opaque(first) else TRUE, *map(self.equal, first.args, second.args)])
+        return all_of([self._same_inputs if is_opaque(first) else TRUE, *map(self.equal, first.args, second.args)])
 
 
 def _is_unknown(atom: Atom) -> bool:
     return bool(atom.uses & INVENTED)
 
 
-def _is_opaque(atom: Atom) -> bool:
+def is_opaque(atom: Atom) -> bool:
     return atom.op == "unknown" and not isinstance(atom.data, PureFunction)
 
 
@@ -105,18 +108,32 @@ def _loads(view: View, sources: Sources) -> list[MemoryAccess]:
     return [access for access in view.execution.accesses if access.instruction in sources.loads]
 
 
-def _inputs(view: View, side: Side, *, all_possible: bool) -> list[Expr] | None:
+def _tile_origins(view: View, store: MemoryAccess, sources: Sources) -> Iterator[Expr]:
+    """Where the first thread's loads start. A loop that is not around the store is taken at its first iteration."""
+    loads, first_thread = _loads(view, sources), from_threads([0] * view.n_threads)
+    for load in loads:
+        inner = {it.index.atom: ZERO for it in load.passes if it.index.atom and it not in store.passes}
+        yield substitution(inner)(first_thread(machine(load.offset)))
+    if not loads:
+        yield from (
+            it
+            for axis, it in zip("xyz", view.execution.programs, strict=True)
+            if f"%ctaid.{axis}" in sources.special_registers
+        )
+
+
+def _inputs(view: View, side: Side) -> list[Expr] | None:
     """The expressions through which the program enters the stored value. None if it enters in some other way too."""
-    sources, programs = _sources(view, side, all_possible=all_possible), view.execution.programs
+    sources, programs = _sources(view, side, all_possible=True), view.execution.programs
     inputs: list[Expr] = []
     for name in sorted(sources.special_registers):
         if name.startswith("%ctaid."):
             inputs.append(programs["xyz".index(name[-1])])
-        elif all_possible and not name.startswith((*_THREAD_REGISTERS, "%ntid", "%nctaid")):
+        elif not name.startswith((*_THREAD_REGISTERS, "%ntid", "%nctaid")):
             return None
     for load in _loads(view, sources):
-        exprs = [machine(it) for it in ((load.offset, load.mask, load.path) if all_possible else (load.offset,))]
-        if all_possible and (load.operation == "atomic" or any(map(_is_opaque, atoms_in(exprs)))):
+        exprs = [machine(it) for it in (load.offset, load.mask, load.path)]
+        if load.operation == "atomic" or any(map(is_opaque, atoms_in(exprs))):
             return None
         inputs += _program_parts(exprs, sum(program.uses for program in programs))
     return list(dict.fromkeys(inputs))
