@@ -1,8 +1,9 @@
 """Each lane's offset and state, for one access in one program."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kernellib.audit.analysis.execution.global_memory import initial_range
 from kernellib.audit.analysis.execution.kernel import execute
@@ -17,16 +18,46 @@ from kernellib.audit.analysis.symbolic.expression import FALSE, Atom, Expr, cons
 from kernellib.audit.analysis.symbolic.logic import all_of
 from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, intended, machine, rebuild
 from kernellib.audit.model.findings import Access, Lane, LaneState, LaneTrace
-from kernellib.audit.model.records import Launch, SourceLine, ValueRange
-from kernellib.audit.ptx.flow import UnstructuredFlowError
+from kernellib.audit.model.records import Launch, SourceLine, TensorArgument, ValueRange
+from kernellib.audit.ptx.flow import Loop, UnstructuredFlowError
 
 _ALL_CROSSING_ATOMS = 1 << 14
+# Only a bulk copy moves more than this, and its size may have no useful bound.
+_WIDEST_VECTOR = 32
+# A shared array that only copies touch is taken to hold words of this many bytes.
+_WORD_BYTES = 4
 
 
-def accesses(launch: Launch) -> tuple[Access, ...]:
-    """The launch's global-memory accesses, in the order of the code."""
+class ThreadValues(NamedTuple):
+    """What `expressions_of` gives for one thread. Offsets count bytes."""
+
+    offset: int
+    meant: int
+    runs: int
+    should_run: int
+    nbytes: int
+    # Of a tiled copy: how far its first element lies from `offset`, and the count and stride of each axis.
+    box: tuple[int, ...]
+
+    @classmethod
+    def of(cls, values: Sequence[int]) -> "ThreadValues":
+        offset, meant, runs, should_run, nbytes, *box = values
+        return cls(offset, meant, runs, should_run, nbytes, tuple(box))
+
+    def pieces(self) -> list[int]:
+        """How far each run of `nbytes` lies from `offset`. Only a tiled copy has several."""
+        if not (self.box and self.runs):
+            return [0]
+        shifts = [self.box[0]]
+        for count, stride in zip(self.box[1::2], self.box[2::2], strict=True):
+            shifts = [shift + index * stride for index in range(count) for shift in shifts]
+        return shifts
+
+
+def accesses(launch: Launch, *, shared: bool = False) -> tuple[Access, ...]:
+    """The launch's global-memory accesses in the order of the code, and with `shared` then those to shared memory."""
     with expression_pool():
-        return tuple(_grouped(launch, _execute(launch)))
+        return tuple(grouped(launch, execute_for_tracing(launch, instrumented=shared)))
 
 
 def trace(
@@ -48,20 +79,64 @@ def trace(
     loaded = loaded or {}
     launch = _holding(launch, loaded)
     with expression_pool():
-        execution = _execute(launch)
-        group = next((group for found, group in _grouped(launch, execution).items() if _same(found, access)), None)
+        execution = execute_for_tracing(launch, instrumented=not is_argument(launch, access.tensor))
+        group = next((group for found, group in grouped(launch, execution).items() if _same(found, access)), None)
         if group is None:
             raise ValueError(f"{launch.kernel} makes no such access; take one from accesses(launch)")
+        # A compiler that unrolls a loop adds another for the iterations left over. Only the first is traced.
+        group = [member for member in group if member.passes == group[0].passes]
         values = {p.atom: index for p, index in zip(execution.programs, program, strict=True) if p.atom}
         chosen = _choose_iterations(
             group[0], values, loaded, [*iterations, *[0] * (len(access.loops) - len(iterations))]
         )
-        fixed = _fixed(values, loaded)
-        lanes = [lane for number, member in enumerate(group) for lane in _lanes(launch, member, fixed, number)]
-    tensor = group[0].tensor
+        fixed, tensor = _fixed(values, loaded), in_elements(group[0].tensor, execution)
+        threads = [_thread_values(launch, member, fixed) for member in group]
+        return lane_trace(access, tensor, program, chosen, zip(group, threads, strict=True))
+
+
+def is_argument(launch: Launch, name: str) -> bool:
+    return any(tensor.name == name for tensor in launch.tensors)
+
+
+def in_elements(tensor: TensorArgument, execution: Execution) -> TensorArgument:
+    """PTX declares a shared array in bytes, so its element is taken to be the narrowest type that accesses it."""
+    instructions = [it.instruction for it in execution.shared_accesses if it.tensor is tensor]
+    if not instructions:
+        return tensor
+    itemsize = min((max(it.types[-1].bits // 8, 1) for it in instructions if it.types), default=_WORD_BYTES)
+    return replace(tensor, itemsize=itemsize, shape=(tensor.storage.nbytes // itemsize,))
+
+
+def expressions_of(access: MemoryAccess) -> list[Expr]:
+    live = all_of([access.path, access.mask])
+    box = [access.box.first, *(expr for axis in access.box.axes for expr in axis)] if access.box else []
+    both_ways = [reading(expr) for expr in (access.offset, live) for reading in (machine, intended)]
+    return [*both_ways, *map(machine, (access.nbytes, *box))]
+
+
+def lane_trace(
+    access: Access,
+    tensor: TensorArgument,
+    program: tuple[int, int, int],
+    iterations: tuple[int, ...],
+    members: Iterable[tuple[MemoryAccess, Mapping[int, ThreadValues]]],
+) -> LaneTrace:
+    """`members` has each instruction of the access, with the values of its threads."""
+    lanes = [
+        lane
+        for number, (member, threads) in enumerate(members)
+        for thread, values in without_repeated_boxes(threads).items()
+        for lane in _lanes(tensor, member, thread, values, number)
+    ]
     start, end = (offset // tensor.itemsize for offset in storage_extent(tensor))
     ordered = tuple(sorted(lanes, key=lambda lane: (lane.intended_offset, lane.state, lane.thread)))
-    return LaneTrace(access, program, chosen, ordered, start, end, tensor.itemsize, tensor.shape, tensor.strides)
+    return LaneTrace(access, program, iterations, ordered, start, end, tensor.itemsize, tensor.shape, tensor.strides)
+
+
+def without_repeated_boxes(threads: Mapping[int, ThreadValues]) -> dict[int, ThreadValues]:
+    """One elected thread makes a tiled copy, so the first of those that could make it stands for them all."""
+    firsts = {values: thread for thread, values in reversed(list(threads.items()))}
+    return {thread: it for thread, it in threads.items() if not (it.box and it.runs) or firsts[it] == thread}
 
 
 def _same(first: Access, second: Access) -> bool:
@@ -69,9 +144,12 @@ def _same(first: Access, second: Access) -> bool:
     return replace(first, index=second.index) == second
 
 
-def _execute(launch: Launch) -> Execution:
+def execute_for_tracing(
+    launch: Launch, *, instrumented: bool, unrolled: Iterable[Loop] = (), deadline: float = math.inf
+) -> Execution:
+    options = Options(unrolled=frozenset(unrolled), max_crossing_atoms=_ALL_CROSSING_ATOMS, instrumented=instrumented)
     try:
-        return execute(launch, Options(max_crossing_atoms=_ALL_CROSSING_ATOMS), math.inf)
+        return execute(launch, options, deadline)
     except UnstructuredFlowError as error:
         raise ValueError(f"{launch.kernel} cannot be traced: {error}") from None
 
@@ -92,9 +170,9 @@ def _holding(launch: Launch, loaded: Mapping[str, int]) -> Launch:
     return replace(launch, tensors=tuple(tensors))
 
 
-def _grouped(launch: Launch, execution: Execution) -> dict[Access, list[MemoryAccess]]:
+def grouped(launch: Launch, execution: Execution) -> dict[Access, list[MemoryAccess]]:
     groups: dict[tuple[Site, tuple[SourceLine, ...]], list[MemoryAccess]] = {}
-    for member in execution.accesses:
+    for member in (*execution.accesses, *execution.shared_accesses):
         groups.setdefault((site_of(member, launch), tuple(p.loop for p in member.passes)), []).append(member)
     return {
         Access(index, group[0].operation, group[0].tensor.name, site[0], loops): group
@@ -131,23 +209,28 @@ def _choose_iterations(
     return tuple(chosen)
 
 
-def _lanes(launch: Launch, access: MemoryAccess, fixed: Rewrite, instruction: int) -> list[Lane]:
-    live = all_of([access.path, access.mask])
-    exprs = [fixed(reading(expr)) for expr in (access.offset, live) for reading in (machine, intended)]
-    exprs.append(fixed(machine(access.nbytes)))
+def _thread_values(launch: Launch, access: MemoryAccess, fixed: Rewrite) -> dict[int, ThreadValues]:
+    exprs = [fixed(expr) for expr in expressions_of(access)]
     if doubts := variables_in(exprs):
         raise ValueError(f"this access cannot be traced: {describe_doubts(doubts, launch)}")
-    n_threads, itemsize = math.prod(launch.block), access.tensor.itemsize
-    start, end = storage_extent(access.tensor)
+    columns = zip(*(expr.thread_values(math.prod(launch.block)) for expr in exprs), strict=True)
+    return dict(enumerate(map(ThreadValues.of, columns)))
+
+
+def _lanes(
+    tensor: TensorArgument, access: MemoryAccess, thread: int, values: ThreadValues, instruction: int
+) -> list[Lane]:
+    (start, end), itemsize = storage_extent(tensor), tensor.itemsize
+    width = max(min(access.nbytes.high, _WIDEST_VECTOR), values.nbytes)
     lanes = []
-    columns = zip(*(expr.thread_values(n_threads) for expr in exprs), strict=True)
-    for thread, (offset, meant, runs, should_run, nbytes) in enumerate(columns):
-        for shift in range(0, access.nbytes.high, itemsize):
-            inside = start <= offset + shift <= end - itemsize
+    for piece in values.pieces():
+        for shift in range(0, width, itemsize):
+            offset, meant = values.offset + piece + shift, values.meant + piece + shift
+            inside = start <= offset <= end - itemsize
             state: LaneState = "masked" if inside else "masked-out-of-range"
-            if runs != should_run or (runs and offset != meant):
+            if values.runs != values.should_run or (values.runs and offset != meant):
                 state = "wrapped"
-            elif runs and shift < nbytes:
+            elif values.runs and shift < values.nbytes:
                 state = "live" if inside else "out-of-range"
-            lanes.append(Lane(thread, (offset + shift) // itemsize, (meant + shift) // itemsize, state, instruction))
+            lanes.append(Lane(thread, offset // itemsize, meant // itemsize, state, instruction))
     return lanes
