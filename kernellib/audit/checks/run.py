@@ -24,6 +24,7 @@ from kernellib.audit.checks import (
     overflow,
     races,
     shared_bounds,
+    uninitialised,
     unsupported,
     warnings,
 )
@@ -50,6 +51,7 @@ _OF_THE_LAUNCH: dict[Check, Callable[[Subject], Iterable[Remark]]] = {
     "misaligned": alignment.check_shared,
     "barrier": barriers.check,
     "race": races.check,
+    "uninitialised": uninitialised.check,
 }
 _LATER = frozenset(_OF_THE_LAUNCH) - frozenset(_CHECKS.of_each_access)
 
@@ -97,6 +99,8 @@ def _analyse(launch: Launch, checks: Checks, so_far: LaunchResult, deadline: flo
     for name, check in _OF_THE_LAUNCH.items():
         if name not in result.skipped and not (quick and result.faults):
             result = _with_remarks(result, name, check, subject)
+    if "uninitialised" not in result.skipped:
+        result = replace(result, writes=uninitialised.with_written_bytes(view, result.writes))
     return result
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kernellib.audit.model.records import SourceLine, ValueRange
+from kernellib.audit.model.regions import Region, Written
 from kernellib.audit.model.verdict import CHECKS, Check, Status, Verdict, all_proved, verdict_of
 
 Severity = Literal["fault", "warning", "note"]
@@ -82,6 +83,20 @@ class Race:
 
 
 @dataclass(frozen=True)
+class Unwritten:
+    """What nothing wrote of a tensor or a shared array. Offsets count bytes from the start of the view."""
+
+    is_shared: bool
+    # The unwritten byte that the counterexample reads.
+    offset_bytes: int
+    # The bytes that no store reaches, in this launch or before it. One that is stored only after the load is left out.
+    boxes: Region
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Finding:
     """`file` and `line` are the place to blame: the operation that wrapped, the access, or the launch."""
 
@@ -102,6 +117,7 @@ class Finding:
     arithmetic: str | None = None
     landing: Landing | None = None
     race: Race | None = None
+    unwritten: Unwritten | None = None
 
     @property
     def severity(self) -> Severity:
@@ -161,6 +177,10 @@ class Write:
     contents: bytes | None = field(default=None, repr=False)
     # True if the launch reads these integers too, so that a repeat of it may do something else.
     is_also_read: bool = False
+    # The bytes that it writes of a storage that was not wholly written. With None, all count as written from now on.
+    written: Written | None = None
+    # True if it stores nothing there, and is listed because its read makes a `torch.empty` stand for an input.
+    only_reads: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from kernellib.audit.model.regions import Written
+
 
 @dataclass(frozen=True)
 class ValueRange:
@@ -31,6 +33,8 @@ class Storage:
     values: ValueRange | None = None
     # What its start is known to be a multiple of. CUDA's allocators give 256 bytes.
     alignment: int = 256
+    # Set for a `torch.empty` that is not wholly written. Both its regions are empty until its first use.
+    written: Written | None = None
 
 
 @dataclass(frozen=True)

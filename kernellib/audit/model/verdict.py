@@ -5,7 +5,9 @@ from typing import Literal, get_args
 
 Verdict = Literal["clean", "fault", "undecided"]
 # A check has the name of the fault that it rules out.
-Check = Literal["overflow", "out-of-bounds", "grid-limit", "misaligned", "shared-bounds", "barrier", "race"]
+Check = Literal[
+    "overflow", "out-of-bounds", "grid-limit", "misaligned", "shared-bounds", "barrier", "race", "uninitialised"
+]
 CHECKS: tuple[Check, ...] = get_args(Check)
 Status = Literal["proved", "fault", "undecided", "skipped"]
 Statuses = Mapping[Check, Status]

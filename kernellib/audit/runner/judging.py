@@ -9,8 +9,9 @@ from dataclasses import replace
 from kernellib.audit.capture import recording
 from kernellib.audit.capture.recording import Captured
 from kernellib.audit.checks.run import analyse
-from kernellib.audit.model.findings import Finding, LaunchResult
+from kernellib.audit.model.findings import Finding, LaunchResult, Write
 from kernellib.audit.model.records import Launch
+from kernellib.audit.model.regions import Written
 from kernellib.audit.model.runs import Request
 from kernellib.audit.ptx import PtxError
 
@@ -35,7 +36,7 @@ class Judge:
 
     def judge(self, captured: Captured) -> tuple[LaunchResult, Launch]:
         """The result, and the record that it was found on."""
-        result = self._analyse(captured.launch)
+        result = _with_inputs(self._analyse(captured.launch), captured.launch)
         if captured.cautious is not None and any(map(_repeats_a_value, result.findings)):
             return self.judge(captured.cautious())
         if result.verdict == "undecided" and captured.sampled is not None:
@@ -69,6 +70,15 @@ class Judge:
         if len(results) > _MOST_REMEMBERED:
             del results[next(iter(results))]
         return result
+
+
+def _with_inputs(result: LaunchResult, launch: Launch) -> LaunchResult:
+    """A launch that was not followed to its end may have been the first to read any `torch.empty` that it was given."""
+    if result.verdict == "clean":
+        return result
+    unused = dict.fromkeys(it.storage.address for it in launch.tensors if it.storage.written == Written())
+    listed = {write.storage_address for write in result.writes}
+    return replace(result, writes=(*result.writes, *(Write(it, only_reads=True) for it in unused if it not in listed)))
 
 
 def _digest(value: object) -> bytes:

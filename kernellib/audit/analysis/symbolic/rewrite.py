@@ -47,6 +47,11 @@ def rebuild(atom: Atom, args: Arguments) -> Expr:
     return atom.expr if args == atom.args else _BUILDERS[atom.op](atom, args)
 
 
+def rebuild_afresh(atom: Atom, args: Arguments) -> Expr:
+    """Like `rebuild`, but works out the atom's bounds again even if its arguments are unchanged."""
+    return _BUILDERS[atom.op](atom, args)
+
+
 def rebuild_from_numbers(atom: Atom, args: Arguments) -> Expr:
     """Like `rebuild`, where a condition among the arguments may have become some other expression that is 0 or 1."""
     n_conditions = {"all": len(args), "select": 1}.get(atom.op, 0)

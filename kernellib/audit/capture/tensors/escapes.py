@@ -164,6 +164,8 @@ def _write_storage(real: Callable[..., Any], storage: torch.UntypedStorage, *arg
     """These write bytes in a type of their own, or without an operator. Only exact CPU bytes stay known."""
     with memory.unmocked():
         involved = [_bytes_of(it) for it in (storage, *args) if isinstance(it, torch.UntypedStorage)]
+        for it in involved:
+            contents.state_of(it).written = None
         stays_exact = all(not it.is_meta and contents.known_of(it).exact for it in involved)
     result = real(storage, *args, **kwargs)
     if not stays_exact and real.__name__ != "copy_":

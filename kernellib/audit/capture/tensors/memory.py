@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kernellib.audit.capture.tensors import contents
+from kernellib.audit.capture.tensors import contents, written
 from kernellib.audit.capture.tensors.bounds import Bounds, hull
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.capture.tensors.names import choose_names, variable_names
@@ -119,7 +119,8 @@ def describe(
 
     declared, sampled = {}, {}
     for address, tensor in storages.items():
-        known, blank = by_address[address], Storage(address, tensor.untyped_storage().nbytes())
+        known = by_address[address]
+        blank = Storage(address, tensor.untyped_storage().nbytes(), written=written.of(tensor))
         # Values are not free if two tensors come from one random input, or if Python has read its sample.
         free = all(
             uses[source] == 1 and source.read_at is None and not (cautious and source.without_repeats)
@@ -167,7 +168,9 @@ def apply_writes(tensors: Sequence[Named], writes: Iterable[Write]) -> None:
     storages = {storage_address(tensor.untyped_storage()): contents.whole(tensor) for _, tensor in tensors}
     for write in writes:
         elements = storages[write.storage_address]
-        contents.overwrite(elements, _after(write, elements) if elements.dtype in contents.INTEGERS else Known())
+        written.add(elements, write.written)
+        if not write.only_reads:
+            contents.overwrite(elements, _after(write, elements) if elements.dtype in contents.INTEGERS else Known())
 
 
 def _after(write: Write, elements: torch.Tensor) -> Known:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernellib.audit.capture import frames, recording
 from kernellib.audit.capture.recording import RandomInput
-from kernellib.audit.capture.tensors import contents, escapes, host_reads, masks
+from kernellib.audit.capture.tensors import contents, escapes, host_reads, masks, written
 from kernellib.audit.capture.tensors.bounds import RULES, Bounds, Operand, constant
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.model.cells import short_place
@@ -27,6 +27,8 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "lift_fresh", "set", "_reshape_alias"}
 _DRAWS_UNIFORMLY = {"randint", "randint_like", "random"}
 _CHOOSES = {"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"}
 _SCATTERS = {"index_put", "scatter", "index_copy"}
+_INDEXED_WRITES = {*_SCATTERS, "index_fill", "put"}
+_RANDOM_FILLS = {"bernoulli", "cauchy", "geometric", "log_normal"}
 _MATRIX_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"}
 # Above this many elements in an operand, a half-precision product on the CPU takes tens of milliseconds.
 _MOST_MULTIPLIED = 2**14
@@ -79,6 +81,7 @@ def _resize(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> torc
     result = op(*args, **kwargs)
     if result.untyped_storage().nbytes() != nbytes:
         contents.state_of(result).forget()
+        written.add(result, None)
     return result
 
 
@@ -109,6 +112,7 @@ class _Call:
         self.inputs = _tensors((args, kwargs))
         shape_only = name.endswith("_like") or name.startswith("new_") or (name in _OVERWRITES and bool(self.targets))
         read = _tensors((args[shape_only:], {key: value for key, value in kwargs.items() if key not in self.outs}))
+        self.read, self.given = read, given
         self.known = {id(tensor): contents.known_of(tensor) for tensor in read}
         self.replaces_target = name in _SCATTERS and bool(self.targets) and self._scatters_everywhere(given)
         if self.replaces_target:
@@ -157,7 +161,25 @@ class _Call:
             contents.overwrite(output, self._known_output(output, sample, output_bounds))
         for target in self.targets:
             escapes.check_write(target)
+        self._note_written_bytes(outputs)
         return result
+
+    def _note_written_bytes(self, outputs: list[torch.Tensor]) -> None:
+        is_indexed = self.name in _INDEXED_WRITES and bool(self.targets) and not self.outs and self._only_places()
+        fills = self.replaces_target or (self.random and bool(self.targets) and self.name in _RANDOM_FILLS)
+        read = self.read[is_indexed or fills :]
+        for tensor in read:
+            written.note_read(tensor)
+        for target in self.targets:
+            # An operator that works in place may keep an unwritten value, as `add_` does, or replace it.
+            written.note_write(target, is_certain=fills or not (is_indexed or any(target is it for it in read)))
+        if self.name in _UNINITIALISED and not self.targets:
+            written.note_allocation(outputs[0])
+
+    def _only_places(self) -> bool:
+        """Whether an indexed write neither combines values with the old ones nor picks among those with a mask."""
+        has_mask = any(tensor.dtype == torch.bool for tensor in _tensors(self.given.get("indices")))
+        return not (self.given.get("accumulate") or self.given.get("reduce") or has_mask)
 
     def _note_a_wrapping_cast(self, source: Any, dtype: torch.dtype) -> None:
         bounds = self.known[id(source)].range() if id(source) in self.known and source.dtype != dtype else None

@@ -1,0 +1,85 @@
+"""Goes through the loads of memory that may be unwritten.
+
+Most loads read only written bytes, which the addresses alone show. Only the rest need the execution that follows
+floats, to tell whether the loaded value is used.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kernellib.audit.analysis.execution.results import MemoryAccess
+from kernellib.audit.analysis.explain.sites import Site, site_of
+from kernellib.audit.analysis.proof.evaluation import variables_in
+from kernellib.audit.analysis.symbolic.expression import TRUE, Expr
+from kernellib.audit.analysis.uses import Use
+from kernellib.audit.checks.subject import Remark, Subject, View
+from kernellib.audit.checks.uninitialised import wording
+from kernellib.audit.checks.uninitialised.memory import Memory, memories, reads
+from kernellib.audit.checks.uninitialised.reading import Reading
+from kernellib.audit.model.findings import Finding, Gap
+
+
+def check(subject: Subject) -> Iterator[Remark]:
+    yield from _check_space(subject, subject.main, shared=False)
+    if not subject.launch.compiler_manages_shared_memory:
+        view = subject.instrumented()
+        # An access that is not modelled may write anything.
+        yield from subject.gaps_in_shared_memory(view) or _check_space(subject, view, shared=True)
+
+
+def _check_space(subject: Subject, coarse: View, *, shared: bool) -> Iterator[Remark]:
+    sites: set[Site] = set()
+    for memory, site, loads in _loads(coarse, shared, None):
+        unproved = [it for it in memory.loads(loads, lambda _: TRUE) if not Reading(memory, it).is_proved()]
+        indices = [None if shared else _random_index(it.offset) for it in unproved]
+        if all(indices):
+            yield from (wording.assumption(coarse, loads[0], name) for name in indices if name)
+        else:
+            sites.add(site)
+    if not sites:
+        return
+    view = subject.instrumented(follows_floats=True)
+    remarks = _judge(subject, view, shared, sites)
+    is_undecided = bool(remarks) and all(isinstance(it, Gap) for it in remarks)
+    if is_undecided and not subject.launch.compiler_manages_shared_memory and (finer := subject.unrolled(view)):
+        remarks = _judge(subject, finer, shared, sites)
+    yield from remarks
+
+
+def _loads(view: View, shared: bool, sites: set[Site] | None) -> Iterator[tuple[Memory, Site, list[MemoryAccess]]]:
+    for memory in memories(view, shared=shared):
+        by_site: dict[Site, list[MemoryAccess]] = defaultdict(list)
+        for access in () if memory.is_input else filter(reads, memory.accesses):
+            by_site[site_of(access, view.launch)].append(access)
+        yield from ((memory, site, loads) for site, loads in by_site.items() if sites is None or site in sites)
+
+
+def _random_index(offset: Expr) -> str | None:
+    """The tensor of random integers on which the address depends, if there is one."""
+    return next((atom.data.name for atom in variables_in([offset]) if atom.op == "load"), None)
+
+
+def _judge(subject: Subject, view: View, shared: bool, sites: set[Site]) -> list[Remark]:
+    if gaps := subject.gaps_in_shared_memory(view) if shared else subject.gaps_in(view):
+        return list(gaps)
+    remarks: list[Remark] = []
+    for memory, _, loads in _loads(view, shared, sites):
+        remarks += filter(None, [_judge_line(memory, loads)])
+        if subject.quick and any(isinstance(it, Finding) for it in remarks):
+            break
+    return remarks
+
+
+def _judge_line(memory: Memory, loads: list[MemoryAccess]) -> Finding | Gap | None:
+    def use(access: MemoryAccess) -> Use:
+        # An atomic update stores what it makes of the value.
+        return memory.view.uses.of(access) if access.operation == "load" else Use(TRUE, TRUE)
+
+    readings = (Reading(memory, it) for it in memory.loads(loads, lambda access: use(access).possible))
+    unproved = next((reading for reading in readings if not reading.is_proved()), None)
+    if unproved is None:
+        return None
+    for load in memory.loads(loads, lambda access: use(access).certain):
+        if (found := Reading(memory, load).counterexample()) is not None:
+            return wording.finding(memory, found)
+    return wording.unproved(memory, unproved.load.access, unproved.counterexample())
