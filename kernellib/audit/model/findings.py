@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kernellib.audit.model.records import SourceLine, ValueRange
-from kernellib.audit.model.regions import Region, Written
+from kernellib.audit.model.regions import Region
 from kernellib.audit.model.verdict import CHECKS, Check, Status, Verdict, all_proved, verdict_of
+from kernellib.audit.model.written import Written
 
 Severity = Literal["fault", "warning", "note"]
 Kind = Check | Literal["fragile", "outside-view", "masked-lanes"]
@@ -89,7 +90,7 @@ class Unwritten:
     is_shared: bool
     # The unwritten byte that the counterexample reads.
     offset_bytes: int
-    # The bytes that no store reaches, in this launch or before it. One that is stored only after the load is left out.
+    # That element, and the bytes that no store reaches with any input, in this launch or before it.
     boxes: Region
     itemsize: int
     shape: tuple[int, ...]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kernellib.audit.model.regions import Written
+from kernellib.audit.model.written import Written
 
 
 @dataclass(frozen=True)

@@ -51,12 +51,11 @@ class StridedBox:
 Region = tuple[StridedBox, ...]
 
 
-@dataclass(frozen=True)
-class Written:
-    """Bytes counted from the start of a storage. `possibly` includes `surely`."""
+class Touched(NamedTuple):
+    """`possibly` includes `surely`."""
 
-    surely: Region = ()
-    possibly: Region = ()
+    surely: Region
+    possibly: Region
 
 
 def span(start: int, end: int) -> Region:
@@ -135,11 +134,6 @@ def left_over(kept: Region, removed: Iterable[StridedBox]) -> Region:
         return difference(kept, removed)
     except TooManyBoxesError:
         return kept
-
-
-def together(parts: Sequence[Written]) -> Written:
-    surely, possibly = [box for it in parts for box in it.surely], [box for it in parts for box in it.possibly]
-    return Written(at_most(surely), at_least(possibly))
 
 
 def clipped(box: StridedBox, low: int, high: int) -> list[StridedBox]:

@@ -11,8 +11,8 @@ from kernellib.audit.capture.recording import Captured
 from kernellib.audit.checks.run import analyse
 from kernellib.audit.model.findings import Finding, LaunchResult, Write
 from kernellib.audit.model.records import Launch
-from kernellib.audit.model.regions import Written
 from kernellib.audit.model.runs import Request
+from kernellib.audit.model.written import Written
 from kernellib.audit.ptx import PtxError
 
 # The analysis looks at the clock only now and then, and its answer must still reach the caller.

@@ -14,6 +14,7 @@ from kernellib.audit.analysis.coverage.integer_sets import Bound, images, progre
 from kernellib.audit.analysis.proof.evaluation import VARIABLES, Evaluator, variables_in
 from kernellib.audit.analysis.symbolic.expression import (
     FALSE,
+    ONE,
     TRUE,
     Atom,
     Expr,
@@ -24,14 +25,14 @@ from kernellib.audit.analysis.symbolic.expression import (
 from kernellib.audit.analysis.symbolic.logic import all_of, at_least, conjuncts, inequality, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import Rewrite, rebuild, substitution
 from kernellib.audit.model import regions
-from kernellib.audit.model.regions import MOST_BOXES, StridedBox, TooManyBoxesError, Written
+from kernellib.audit.model.regions import MOST_BOXES, StridedBox, TooManyBoxesError, Touched
 
 # Up to this many points, trying them all is quicker than splitting into cases. The larger number takes some 0.2 s.
 _FEW_POINTS, _MOST_POINTS = 1 << 12, 1 << 21
 _MOST_CASES = 128
 
 
-def touched(offset: Expr, nbytes: Expr, live: Expr, end: int, fixed: Collection[Atom] = ()) -> Written:
+def touched(offset: Expr, nbytes: Expr, live: Expr, end: int, fixed: Collection[Atom] = ()) -> Touched:
     """The bytes below `end` that are surely touched, and those that may be.
 
     Neither loaded data nor the `fixed` symbols can be chosen, so a byte is sure only if they play no part.
@@ -44,6 +45,9 @@ def touched(offset: Expr, nbytes: Expr, live: Expr, end: int, fixed: Collection[
     if not nbytes.is_constant:
         byte = symbol("byte", 0, max(nbytes.high - 1, 0)).expr
         offset, live, length = offset + byte, all_of([live, less(byte, nbytes)]), 1
+    for atom in variables_in([offset]):
+        if atom.op == "load" and atom.data.distinct and is_free(atom.args[0]):
+            offset, live = _without_permutation(offset, live, atom)
     known = all_of(filter(is_free, conjuncts(live)))
     bounded = _with_ranges(offset, [atom for atom, _ in offset.terms if not is_free(atom.expr)])
     try:
@@ -51,7 +55,19 @@ def touched(offset: Expr, nbytes: Expr, live: Expr, end: int, fixed: Collection[
     except TooManyBoxesError:
         boxes, is_exact = _roughly(bounded, length), False
     boxes = [part for box in boxes for part in regions.clipped(box, 0, end)]
-    return Written(regions.at_most(boxes) if is_exact else (), regions.at_least(boxes))
+    return Touched(regions.at_most(boxes) if is_exact else (), regions.at_least(boxes))
+
+
+def _without_permutation(offset: Expr, live: Expr, load: Atom) -> tuple[Expr, Expr]:
+    """If as many distinct values are loaded as their range has, the load may as well be a symbol."""
+    (index,), value = load.args, symbol("permuted", load.low, load.high).expr
+    own, put = set(variables_in([index])), _replacing(load, value)
+    on_index = [part for part in conjuncts(live) if own.issuperset(variables_in([part]))]
+    rest = put(offset), put(all_of(part for part in conjuncts(live) if part not in on_index))
+    if not own.isdisjoint(atoms_in(rest)):
+        return offset, live
+    places = touched(index, ONE, all_of(on_index), index.high + 1).surely
+    return rest if places == regions.span(0, load.high - load.low + 1) else (offset, live)
 
 
 def _with_ranges(offset: Expr, atoms: Sequence[Atom]) -> Expr:

@@ -9,11 +9,12 @@ import math
 from collections.abc import Iterable, Mapping
 
 from kernellib.audit.analysis.coverage.boxes import without_quotients
+from kernellib.audit.analysis.coverage.formulas import Store
 from kernellib.audit.analysis.footprints import Footprint
 from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr, atoms_in, constant, remembered
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, at_least, between, less
-from kernellib.audit.analysis.symbolic.rewrite import Rewrite, rebuild_afresh, substitution
+from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, built, rebuild, substitution
 from kernellib.audit.model.regions import Region, StridedBox
 
 
@@ -29,7 +30,7 @@ def _in_box(address: Expr, box: StridedBox) -> Expr:
     return all_of(conditions)
 
 
-def common_unit(footprints: Iterable[Footprint], region: Region) -> int:
+def common_unit(footprints: Iterable[Footprint | Store], region: Region) -> int:
     """The largest number of bytes of which every address and size is a multiple."""
     sizes = [1 << min(it.zeros, 30) for footprint in footprints for it in (footprint.offset, footprint.nbytes)]
     sizes += [number for box in region for number in (box.start, box.length, *(axis.stride for axis in box.axes))]
@@ -38,10 +39,14 @@ def common_unit(footprints: Iterable[Footprint], region: Region) -> int:
 
 def with_plain_bounds(expr: Expr) -> Expr:
     """An access's atoms may have bounds that hold only where it runs, but a negated claim looks elsewhere too."""
-    return remembered("plain bounds", lambda: Rewrite(rebuild_afresh, lambda atom: bool(atom.args)))(expr)
+
+    def replace(atom: Atom, args: Arguments) -> Expr:
+        return rebuild(atom, args) if atom.op == "unknown" else built(atom.op, atom.data, args)
+
+    return remembered("plain bounds", lambda: Rewrite(replace, lambda atom: bool(atom.args)))(expr)
 
 
-def writes_to(store: Footprint, address: Expr, given: Mapping[Atom, Expr], below: Mapping[Atom, Expr]) -> Expr:
+def writes_to(store: Footprint | Store, address: Expr, given: Mapping[Atom, Expr], below: Mapping[Atom, Expr]) -> Expr:
     """A condition that implies that the store writes the address.
 
     The store's symbols in `given` have those values, and those in `below` must stay under theirs.

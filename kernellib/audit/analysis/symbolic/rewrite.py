@@ -1,6 +1,8 @@
 """Rebuild expressions with some atoms replaced, simplifying on the way."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import cast
 
 from kernellib.audit.analysis.symbolic import arithmetic, contents, logic, words
 from kernellib.audit.analysis.symbolic.bitwise import bitwise
@@ -11,6 +13,7 @@ from kernellib.audit.analysis.symbolic.expression import (
     ZERO,
     Atom,
     Expr,
+    Op,
     atoms_in,
     linear,
     remembered,
@@ -47,9 +50,9 @@ def rebuild(atom: Atom, args: Arguments) -> Expr:
     return atom.expr if args == atom.args else _BUILDERS[atom.op](atom, args)
 
 
-def rebuild_afresh(atom: Atom, args: Arguments) -> Expr:
-    """Like `rebuild`, but works out the atom's bounds again even if its arguments are unchanged."""
-    return _BUILDERS[atom.op](atom, args)
+def built(op: Op, data: object, args: Arguments) -> Expr:
+    """An operation on these arguments, with no bounds but those that follow from theirs. It is no unknown value."""
+    return _BUILDERS[op](cast(Atom, SimpleNamespace(data=data)), args)
 
 
 def rebuild_from_numbers(atom: Atom, args: Arguments) -> Expr:

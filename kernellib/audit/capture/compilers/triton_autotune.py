@@ -16,10 +16,10 @@ from triton.runtime.autotuner import Autotuner, Config
 
 from kernellib.audit.capture import frames, patches, recording
 from kernellib.audit.capture.launching import Effects
-from kernellib.audit.capture.tensors import memory, written
+from kernellib.audit.capture.tensors import memory
 from kernellib.audit.model.findings import Write
-from kernellib.audit.model.regions import Written
 from kernellib.audit.model.runs import FIRST_CONFIG_ONLY, SOME_CONFIGS_ONLY
+from kernellib.audit.model.written import Written, by_each
 
 # Triton's front end holds the GIL, and takes about a tenth of the time to compile.
 _MOST_COMPILERS = 8
@@ -117,8 +117,8 @@ def _apply_any_of(effects: list[Effects]) -> None:
     for address in {write.storage_address for _, writes in effects for write in writes}:
         choices = [write for _, writes in effects for write in writes if write.storage_address == address]
         is_always_written = len(choices) == len(effects)
-        common = written.by_each([it.written for it in choices] + [Written()] * (not is_always_written))
-        choices = [replace(it, written=common) for it in choices]
+        partial = [it.written for it in choices if it.written is not None] + [Written()] * (not is_always_written)
+        choices = [replace(it, written=by_each(partial) if partial else None) for it in choices]
         if not is_always_written or any(write != choices[0] for write in choices):
             # A write that is not complete widens the tensor's range, where a complete one replaces it.
             replaces = is_always_written and all(write.complete for write in choices)

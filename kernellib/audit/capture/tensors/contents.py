@@ -11,7 +11,6 @@ import torch
 
 from kernellib.audit.capture.recording import RandomInput
 from kernellib.audit.capture.tensors.bounds import BOOLEAN, Bounds, constant, hull
-from kernellib.audit.model.regions import Written
 
 # Samples cost time at every size of a search. Two million integers hold an index for each token of a long context.
 MOST_INTEGERS = 2**21
@@ -59,8 +58,6 @@ class StorageState:
     n_addresses_out: int = 0
     # A launch may have its address from a DLPack capsule, and then accounts for none of those.
     has_capsule: bool = False
-    # Set for a `torch.empty` until all its bytes count as written.
-    written: Written | None = None
 
     def forget(self) -> None:
         self.has_sample = self.exact = False

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernellib.audit.capture import bytecode, frames, patches, recording, unknown
 from kernellib.audit.capture.recording import FOREIGN, Handover
-from kernellib.audit.capture.tensors import contents, dlpack, host_reads, memory
+from kernellib.audit.capture.tensors import contents, dlpack, host_reads, memory, written
 
 _READABLE = "Values that only a real run could give are written to memory that Python can read directly."
 
@@ -165,7 +165,7 @@ def _write_storage(real: Callable[..., Any], storage: torch.UntypedStorage, *arg
     with memory.unmocked():
         involved = [_bytes_of(it) for it in (storage, *args) if isinstance(it, torch.UntypedStorage)]
         for it in involved:
-            contents.state_of(it).written = None
+            written.add(it, None)
         stays_exact = all(not it.is_meta and contents.known_of(it).exact for it in involved)
     result = real(storage, *args, **kwargs)
     if not stays_exact and real.__name__ != "copy_":

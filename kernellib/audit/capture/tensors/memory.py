@@ -120,7 +120,7 @@ def describe(
     declared, sampled = {}, {}
     for address, tensor in storages.items():
         known = by_address[address]
-        blank = Storage(address, tensor.untyped_storage().nbytes(), written=written.of(tensor))
+        blank = Storage(address, tensor.untyped_storage().nbytes(), written=written.of(tensor, tensors))
         # Values are not free if two tensors come from one random input, or if Python has read its sample.
         free = all(
             uses[source] == 1 and source.read_at is None and not (cautious and source.without_repeats)
@@ -168,7 +168,7 @@ def apply_writes(tensors: Sequence[Named], writes: Iterable[Write]) -> None:
     storages = {storage_address(tensor.untyped_storage()): contents.whole(tensor) for _, tensor in tensors}
     for write in writes:
         elements = storages[write.storage_address]
-        written.add(elements, write.written)
+        written.add(elements, write.written, tensors)
         if not write.only_reads:
             contents.overwrite(elements, _after(write, elements) if elements.dtype in contents.INTEGERS else Known())
 

@@ -171,10 +171,22 @@ class _Call:
         for tensor in read:
             written.note_read(tensor)
         for target in self.targets:
-            # An operator that works in place may keep an unwritten value, as `add_` does, or replace it.
-            written.note_write(target, is_certain=fills or not (is_indexed or any(target is it for it in read)))
+            if is_indexed and not fills:
+                indices = self._indices_by_axis()
+                written.note_write(target, is_certain=bool(indices), indices=indices)
+            else:
+                # An operator that works in place may keep an unwritten value, as `add_` does, or replace it.
+                written.note_write(target, is_certain=not any(target is it for it in read))
         if self.name in _UNINITIALISED and not self.targets:
             written.note_allocation(outputs[0])
+
+    def _indices_by_axis(self) -> dict[int, Known]:
+        """Empty for `scatter_` and `put_`, whose indices do not pick whole slices."""
+        if self.name == "index_put":
+            return {axis: self.known[id(it)] for axis, it in enumerate(self.args[1]) if it is not None}
+        if self.name in ("index_copy", "index_fill") and self.args[0].dim():
+            return {self.args[1] % self.args[0].dim(): self.known[id(self.args[2])]}
+        return {}
 
     def _only_places(self) -> bool:
         """Whether an indexed write neither combines values with the old ones nor picks among those with a mask."""

@@ -7,13 +7,15 @@ from functools import cached_property
 from itertools import groupby
 
 from kernellib.audit.analysis.coverage.boxes import touched
+from kernellib.audit.analysis.coverage.formulas import Store, store_of
 from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.footprints import Footprint, Member
 from kernellib.audit.analysis.symbolic.expression import THREAD, Atom, Expr, remembered
 from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, inequality
 from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.checks.subject import View
-from kernellib.audit.model.regions import Written
+from kernellib.audit.model.regions import Touched
+from kernellib.audit.model.written import Written
 
 # A footprint leaves out a bound beyond this, and so has more lanes than its instructions.
 _LARGEST_BOUND = 1 << 61
@@ -53,6 +55,11 @@ class Memory:
         return [store for store in self.stores if all(map(_keeps_its_mask, store.members))]
 
     @cached_property
+    def earlier_stores(self) -> list[Store]:
+        """Those of earlier launches that no boxes describe."""
+        return [store_of(formula, self.view.launch) for formula in self.before.formulas]
+
+    @cached_property
     def is_input(self) -> bool:
         """Whether this is the first use of a `torch.empty`, and some load has no store on the way to it."""
         if self.shared or self.before.possibly:
@@ -75,7 +82,7 @@ class Memory:
     def precedes(self, first: Footprint, second: Footprint) -> bool:
         return self.turns[first.access] < self.turns[second.access]
 
-    def touched_by(self, footprint: Footprint, given: Collection[Expr] = (), fixed: Collection[Atom] = ()) -> Written:
+    def touched_by(self, footprint: Footprint, given: Collection[Expr] = (), fixed: Collection[Atom] = ()) -> Touched:
         """The conditions in `given` are known to hold."""
         live = all_of(part for part in conjuncts(footprint.live) if part not in given)
         key = (footprint.offset, footprint.nbytes, live, self.nbytes, frozenset(fixed))

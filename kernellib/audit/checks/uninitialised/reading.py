@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kernellib.audit.analysis.coverage.conditions import common_unit, in_region, with_plain_bounds, writes_to
+from kernellib.audit.analysis.coverage.formulas import Store
 from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.footprints import Footprint
 from kernellib.audit.analysis.proof.replay import Point, Replay
-from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, ZERO, Expr, atoms_in, constant, symbol
-from kernellib.audit.analysis.symbolic.logic import all_of, any_of, at_least, conjuncts, is_zero, less, negate
+from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, ZERO, Atom, Expr, atoms_in, constant, symbol
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, at_least, conjuncts, is_zero, less, negate, select
+from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, rebuild
 from kernellib.audit.checks.races.ordering import unmodelled_order
 from kernellib.audit.checks.uninitialised.memory import Memory, common_counters, program_symbols
 from kernellib.audit.model import regions
@@ -67,7 +69,7 @@ class Reading:
     @cached_property
     def _inside(self) -> Expr:
         """A place within the load's vector."""
-        unit = common_unit([self.load, *self.memory.stores], (*self.doubtful, *self.memory.before.possibly))
+        unit = common_unit([self.load, *self.memory.stores, *self.memory.earlier_stores], self.doubtful)
         n_units = self.load.nbytes.high // unit
         return symbol("unit", 0, n_units - 1).expr * unit if n_units > 1 else ZERO
 
@@ -81,7 +83,7 @@ class Reading:
 
     @cached_property
     def _stored_in_this_iteration(self) -> Expr:
-        ways = []
+        ways = [writes_to(store, self._address, {}, {}) for store in self.memory.earlier_stores]
         for store in (it for it in self._nearby_stores if self.memory.precedes(it, self.load)):
             same = (*program_symbols(self.memory.view), *common_counters(store, self.load))
             ways.append(writes_to(store, self._address, {atom: atom.expr for atom in same}, {}))
@@ -110,9 +112,9 @@ class Reading:
         """The lowest such byte is tried first. Bytes that no store of the launch can reach come before the others."""
         memory = self.memory
         try:
-            unwritten = regions.difference(self.doubtful, memory.before.possibly)
+            unwritten = regions.difference(self.doubtful, memory.before.perhaps)
             reachable = [box for store in memory.stores for box in memory.touched_by(store).possibly]
-            choices = [regions.left_over(unwritten, reachable), unwritten]
+            choices = [regions.left_over(unwritten, [*reachable, *memory.before.possibly]), unwritten]
         except TooManyBoxesError:
             return None
         for region in filter(None, dict.fromkeys(choices)):
@@ -120,11 +122,11 @@ class Reading:
             anywhere = in_region(self._address, region[:_MOST_BOXES_IN_A_CLAIM])
             for place in (is_zero(self._address - region[0].start), anywhere):
                 witness = self._solver.decide(all_of([claim, place])).witness
-                if witness is not None and (found := self._confirmed(witness)) is not None:
+                if witness is not None and (found := self._confirmed(witness, claim)) is not None:
                     return found
         return None
 
-    def _confirmed(self, witness: Replay) -> UnwrittenRead | None:
+    def _confirmed(self, witness: Replay, claim: Expr) -> UnwrittenRead | None:
         """Checks a counterexample against the load's own instruction, and against every store."""
         member, thread = self.load.lane_at(witness.machine)
         roots = [member.offset, member.live, member.access.path, *self.memory.view.execution.programs]
@@ -134,13 +136,15 @@ class Reading:
         if replay.residue(member.live) is not TRUE or not replay.is_certain(member.offset):
             return None
         byte = replay.machine(member.offset) + witness.machine(self._inside)
-        if any(byte in box for box in self.memory.before.possibly):
+        if any(byte in box for box in (*self.memory.before.surely, *self.memory.before.perhaps)):
             return None
-        is_unwritten = all(self._solver.refutes(self._may_write(it, byte, replay)) for it in self.memory.stores)
+        ways = [all_of([_reaches(it, byte), self._comes_first(it, replay)]) for it in self.memory.stores]
+        ways += [_reaches(it, byte) for it in self.memory.earlier_stores]
+        is_unwritten = all(map(self._solver.refutes, map(_with_integers_of(witness, claim), ways)))
         return UnwrittenRead(member.access, replay, byte) if is_unwritten else None
 
-    def _may_write(self, store: Footprint, byte: int, replay: Replay) -> Expr:
-        """That the store writes the byte, unless the load's own block does so after the load."""
+    def _comes_first(self, store: Footprint, replay: Replay) -> Expr:
+        """That the store may come before the load. One of another program counts in global memory alone."""
         view = self.memory.view
         later = FALSE
         if unmodelled_order(view, same_program=True) is None:
@@ -149,6 +153,23 @@ class Reading:
                 ahead = counter.expr - replay.machine(counter.expr)
                 later = any_of([at_least(ahead, 1), all_of([is_zero(ahead), later])])
         same_block = all_of(is_zero(it - replay.machine(it)) for it in view.execution.programs)
-        counts = all_of([same_block, negate(later)]) if self.memory.shared else negate(all_of([same_block, later]))
-        inside = constant(byte) - store.offset
-        return all_of([store.live, counts, at_least(inside, 0), less(inside, store.nbytes)])
+        return all_of([same_block, negate(later)]) if self.memory.shared else negate(all_of([same_block, later]))
+
+
+def _reaches(store: Footprint | Store, byte: int) -> Expr:
+    inside = constant(byte) - store.offset
+    return all_of([store.live, at_least(inside, 0), less(inside, store.nbytes)])
+
+
+def _with_integers_of(witness: Replay, claim: Expr) -> Rewrite:
+    """Makes loads find the values that the counterexample has chosen."""
+    chosen = [it for it in atoms_in([claim]) if it.op == "load" and witness.is_certain(it.expr)]
+
+    def replace(atom: Atom, args: Arguments) -> Expr:
+        value = rebuild(atom, args)
+        for other in (it for it in chosen if atom.op == "load" and it.data is atom.data):
+            is_there = is_zero(args[0] - witness.machine(other.args[0]))
+            value = select(is_there, constant(witness.machine(other.expr)), value)
+        return value
+
+    return Rewrite(replace, lambda atom: bool(atom.args))

@@ -31,9 +31,10 @@ def unproved(memory: Memory, load: MemoryAccess, found: UnwrittenRead | None) ->
 def finding(memory: Memory, found: UnwrittenRead) -> Finding:
     access, tensor = found.access, found.access.tensor
     start = tensor.address - tensor.storage.address
-    # A store of this launch that the load comes before does not count, so the byte is named apart from the boxes.
     own = [box for store in memory.stores for box in memory.touched_by(store).possibly]
     boxes = regions.left_over(regions.span(0, memory.nbytes), [*memory.before.possibly, *own])
+    if not any(found.byte in box for box in boxes):
+        boxes = regions.at_least([*boxes, *regions.span(found.byte, found.byte + tensor.itemsize)])
     moved = tuple(box.moved(-start) for box in boxes)
     unwritten = Unwritten(memory.shared, found.byte - start, moved, tensor.itemsize, tensor.shape, tensor.strides)
     writer = "no thread of the block has written" if memory.shared else "nothing has written"
