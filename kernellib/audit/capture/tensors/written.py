@@ -3,6 +3,7 @@
 One whose first use is a read stands for an input, and counts as wholly written from then on.
 """
 
+import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,10 +13,12 @@ import numpy as np
 import torch
 
 from kernellib.audit.analysis.coverage.integer_sets import progressions
+from kernellib.audit.capture import frames, recording
 from kernellib.audit.capture.recording import RandomInput
 from kernellib.audit.capture.tensors import contents
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.model import regions
+from kernellib.audit.model.cells import short_place
 from kernellib.audit.model.regions import Region, TooManyBoxesError
 from kernellib.audit.model.written import Source, Written, together
 
@@ -45,10 +48,21 @@ def note_allocation(tensor: torch.Tensor) -> None:
         _states[tensor.untyped_storage()] = _State(Written())
 
 
-def note_read(tensor: torch.Tensor) -> None:
+def note_read(tensor: torch.Tensor, *, is_whole: bool) -> None:
+    """torch has read every element of the view, or else some. What it makes of them counts as written."""
     state = _states.get(tensor.untyped_storage())
-    if state is not None and not state.written.possibly and tensor.numel():
+    if state is None or not tensor.numel():
+        return
+    if not state.written.possibly:
         add(tensor, None)
+    elif is_whole and not _has_escaped(tensor):
+        with contextlib.suppress(TooManyBoxesError):
+            if regions.difference(_boxes(tensor, {}), state.written.possibly):
+                where = frames.user_line()
+                recording.current().note(
+                    f"torch's own operator at {short_place(where.file, where.line)} takes a tensor with elements that "
+                    "nothing wrote. Only the loads of kernels are checked, so its result counts as written."
+                )
 
 
 def note_write(tensor: torch.Tensor, *, is_certain: bool, indices: Mapping[int, Known] | None = None) -> None:

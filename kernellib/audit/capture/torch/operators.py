@@ -28,6 +28,8 @@ _DRAWS_UNIFORMLY = {"randint", "randint_like", "random"}
 _CHOOSES = {"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"}
 _SCATTERS = {"index_put", "scatter", "index_copy"}
 _INDEXED_WRITES = {*_SCATTERS, "index_fill", "put"}
+# These use only some elements of their operands.
+_PICKS = {*_INDEXED_WRITES, "index", "index_select", "gather", "embedding", "where", "masked_fill", "tril", "triu"}
 _RANDOM_FILLS = {"bernoulli", "cauchy", "geometric", "log_normal"}
 _MATRIX_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"}
 # Above this many elements in an operand, a half-precision product on the CPU takes tens of milliseconds.
@@ -169,7 +171,7 @@ class _Call:
         fills = self.replaces_target or (self.random and bool(self.targets) and self.name in _RANDOM_FILLS)
         read = self.read[is_indexed or fills :]
         for tensor in read:
-            written.note_read(tensor)
+            written.note_read(tensor, is_whole=self.name not in _PICKS)
         for target in self.targets:
             if is_indexed and not fills:
                 indices = self._indices_by_axis()

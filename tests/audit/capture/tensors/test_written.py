@@ -42,3 +42,13 @@ def test_what_an_operator_writes(run_case, name):
         read(x)
 
     run_case(case, WAYS[name][1])
+
+
+def test_a_read_by_torch_gets_a_note(run_case):
+    def case(n_summed):
+        x = empty(4, 8)
+        x[:3] = 0
+        read(x[:n_summed].sum(0))
+
+    assert not run_case(lambda: case(3)).ending.notes
+    assert "elements that nothing wrote" in run_case(lambda: case(4)).ending.notes[0]
