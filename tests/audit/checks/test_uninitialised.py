@@ -58,7 +58,7 @@ def test_a_grid_that_is_rounded_down_leaves_a_tail(run_case, n):
 
 def test_a_search_finds_the_first_size_with_a_tail():
     report = audit.check(rounded_down, n=range(256, 600))
-    assert (report.first_failing, report.checks["uninitialised"]) == (257, "fault")
+    assert (report.first_failing, report.checks["uninitialised"]) == ({"n": 257}, "fault")
     assert audit.check(rounded_down, n=257, skip="uninitialised").verdict == "clean"
 
 
