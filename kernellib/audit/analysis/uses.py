@@ -54,7 +54,28 @@ class Uses:
                 results = [self._of_register(name, instruction, load.passes) for name in instruction.writes]
                 use = Use(any_of(it.possible for it in results), all_of(it.certain for it in results))
                 self._onward[instruction, load.passes] = use
-        return self._onward[load.instruction, load.passes]
+        use = self._onward[load.instruction, load.passes]
+        # The row that one lane of `ldmatrix` points at goes to the registers of other lanes.
+        return Use(TRUE, TRUE if use.certain is TRUE else FALSE) if load.instruction.opcode == "ldmatrix" else use
+
+    def of_parts(self, load: MemoryAccess) -> list[Use]:
+        """The uses of equal parts of the load, in the order of their addresses: its registers, or their halves."""
+        whole, instruction = self.of(load), load.instruction
+        if instruction.opcode not in ("ld", "ldu") or len(instruction.writes) != instruction.vector_length:
+            return [whole]
+        halves = [self._of_halves(name, instruction, load.passes) for name in instruction.writes]
+        if all(halves):
+            return [use for pair in halves for use in pair]
+        return [self._of_register(name, instruction, load.passes) for name in instruction.writes]
+
+    def _of_halves(self, name: str, load: Instruction, passes: tuple[Pass, ...]) -> list[Use]:
+        """Empty unless the register's one reader takes it apart."""
+        match self._flow.readers.get(name, ()):
+            case [reader] if reader.opcode == "mov" and len(reader.writes) == 2 and reader.types[-1].bits == 32:
+                is_later = self._flow.position[reader] > self._flow.position[load]
+                if is_later and load.types[-1].bits == 32:
+                    return [self._of_register(half, reader, passes) for half in reader.writes]
+        return []
 
     def _downstream(self, first: Instruction) -> set[Instruction]:
         found, pending = {first}, [first]

@@ -30,12 +30,17 @@ def check(subject: Subject) -> Iterator[Remark]:
 def _check_space(subject: Subject, coarse: View, *, shared: bool) -> Iterator[Remark]:
     sites: set[Site] = set()
     for memory, site, loads in _loads(coarse, shared, None):
-        unproved = [it for it in memory.loads(loads, lambda _: TRUE) if not Reading(memory, it).is_proved()]
-        indices = [None if shared else _random_index(it.offset) for it in unproved]
-        if all(indices):
-            yield from (wording.assumption(coarse, loads[0], name) for name in indices if name)
-        else:
-            sites.add(site)
+        for reading in (Reading(memory, it) for it in memory.loads(loads, lambda _: [TRUE])):
+            if reading.is_proved():
+                continue
+            if not shared and (index := _random_index(reading.load.offset)):
+                yield wording.assumption(coarse, loads[0], index)
+                continue
+            if reading.rests_on_unpredictable_stores():
+                yield wording.unproved(memory, loads[0], None)
+            else:
+                sites.add(site)
+            break
     if not sites:
         return
     view = subject.instrumented(follows_floats=True)
@@ -71,15 +76,15 @@ def _judge(subject: Subject, view: View, shared: bool, sites: set[Site]) -> list
 
 
 def _judge_line(memory: Memory, loads: list[MemoryAccess]) -> Finding | Gap | None:
-    def use(access: MemoryAccess) -> Use:
+    def uses(access: MemoryAccess) -> list[Use]:
         # An atomic update stores what it makes of the value.
-        return memory.view.uses.of(access) if access.operation == "load" else Use(TRUE, TRUE)
+        return memory.view.uses.of_parts(access) if access.operation == "load" else [Use(TRUE, TRUE)]
 
-    readings = (Reading(memory, it) for it in memory.loads(loads, lambda access: use(access).possible))
+    readings = (Reading(memory, it) for it in memory.loads(loads, lambda access: [it.possible for it in uses(access)]))
     unproved = next((reading for reading in readings if not reading.is_proved()), None)
     if unproved is None:
         return None
-    for load in memory.loads(loads, lambda access: use(access).certain):
+    for load in memory.loads(loads, lambda access: [it.certain for it in uses(access)]):
         if (found := Reading(memory, load).counterexample()) is not None:
             return wording.finding(memory, found)
     return wording.unproved(memory, unproved.load.access, unproved.counterexample())

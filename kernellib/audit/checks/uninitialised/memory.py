@@ -10,7 +10,8 @@ from kernellib.audit.analysis.coverage.boxes import touched
 from kernellib.audit.analysis.coverage.formulas import Store, store_of
 from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.footprints import Footprint, Member
-from kernellib.audit.analysis.symbolic.expression import THREAD, Atom, Expr, remembered
+from kernellib.audit.analysis.proof.evaluation import variables_in
+from kernellib.audit.analysis.symbolic.expression import THREAD, Atom, Expr, constant, remembered
 from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, inequality
 from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.checks.subject import View
@@ -73,11 +74,24 @@ class Memory:
                 return True
         return False
 
-    def loads(self, accesses: Iterable[MemoryAccess], used: Callable[[MemoryAccess], Expr]) -> list[Footprint]:
-        members = (self.view.member(access) for access in accesses)
-        return self.view.footprints(
-            (replace(it, live=all_of([it.live, used(it.access)])) for it in members), self.turns.get
-        )
+    def loads(self, accesses: Iterable[MemoryAccess], used: Callable[[MemoryAccess], list[Expr]]) -> list[Footprint]:
+        """`used` gives a condition for each of some equal parts of a load."""
+        members = []
+        for whole in map(self.view.member, accesses):
+            conditions = used(whole.access)
+            if len(set(conditions)) == 1:
+                members.append(replace(whole, live=all_of([whole.live, conditions[0]])))
+                continue
+            size = whole.nbytes.constant // len(conditions)
+            for place, condition in enumerate(conditions):
+                live = all_of([whole.live, condition])
+                members.append(Member(whole.access, whole.offset + place * size, constant(size), live))
+        return self.view.footprints(members, self.turns.get)
+
+    @cached_property
+    def unpredictable(self) -> list[Footprint]:
+        """The stores whose addresses depend on values that are not followed, such as a count of large floats."""
+        return [store for store in self.stores if any(it.op == "unknown" for it in variables_in([store.offset]))]
 
     def precedes(self, first: Footprint, second: Footprint) -> bool:
         return self.turns[first.access] < self.turns[second.access]

@@ -4,7 +4,7 @@ An earlier place in the code is taken for an earlier time, whichever thread stor
 another program stores the byte, that is a race, for which the check of races answers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +19,7 @@ from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, rebuil
 from kernellib.audit.checks.races.ordering import unmodelled_order
 from kernellib.audit.checks.uninitialised.memory import Memory, common_counters, program_symbols
 from kernellib.audit.model import regions
-from kernellib.audit.model.regions import Region, TooManyBoxesError
+from kernellib.audit.model.regions import Region, StridedBox, TooManyBoxesError
 
 _MOST_BOXES_IN_A_CLAIM = 48
 # A pipeline reads what it stored this many iterations before, at most.
@@ -97,7 +97,8 @@ class Reading:
     @cached_property
     def _nearby_stores(self) -> list[Footprint]:
         low, high = self.doubtful[0].start, max(box.end for box in self.doubtful)
-        return [it for it in self.memory.exact_stores if it.offset.low < high and low < it.offset.high + it.nbytes.high]
+        stores = (it for it in self.memory.exact_stores if it not in self.memory.unpredictable)
+        return [it for it in stores if it.offset.low < high and low < it.offset.high + it.nbytes.high]
 
     def _in_earlier_iterations(self, store: Footprint) -> Iterator[Expr]:
         same = {atom: atom.expr for atom in program_symbols(self.memory.view)}
@@ -108,11 +109,21 @@ class Reading:
                     yield writes_to(store, self._address, same | {counter: counter.expr - lag}, {})
             same = same | {counter: counter.expr}
 
+    def rests_on_unpredictable_stores(self) -> bool:
+        """Whether each doubtful byte may have been stored by one of those, so that nothing can be decided."""
+        return not regions.left_over(self.doubtful, self._possibly_written_by(self.memory.unpredictable))
+
+    def _possibly_written_by(self, stores: Iterable[Footprint]) -> list[StridedBox]:
+        """Of the stores that may come before the load."""
+        earlier = (it for it in stores if self.memory.precedes(it, self.load) or common_counters(it, self.load))
+        return [box for store in earlier for box in self.memory.touched_by(store).possibly]
+
     def counterexample(self) -> UnwrittenRead | None:
         """The lowest such byte is tried first. Bytes that no store of the launch can reach come before the others."""
         memory = self.memory
         try:
-            unwritten = regions.difference(self.doubtful, memory.before.perhaps)
+            perhaps = [*memory.before.perhaps, *self._possibly_written_by(memory.unpredictable)]
+            unwritten = regions.difference(self.doubtful, perhaps)
             reachable = [box for store in memory.stores for box in memory.touched_by(store).possibly]
             choices = [regions.left_over(unwritten, [*reachable, *memory.before.possibly]), unwritten]
         except TooManyBoxesError:

@@ -21,6 +21,8 @@ def assumption(view: View, load: MemoryAccess, index: str) -> Assumption:
 def unproved(memory: Memory, load: MemoryAccess, found: UnwrittenRead | None) -> Gap:
     if found is not None:
         reason = f"reads {_place(memory, found)}, which nothing wrote, but the value may be discarded"
+    elif memory.unpredictable:
+        reason = "may read what nothing wrote: it is filled at places that depend on values that are not followed"
     elif regions.left_over(memory.before.possibly, memory.before.surely):
         reason = "may read what nothing wrote: which of its elements were written before this launch is not known"
     else:
