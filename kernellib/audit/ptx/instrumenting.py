@@ -100,9 +100,8 @@ def _counting(instruction: Instruction, n_threads: int, depths: list[int]) -> It
 def _is_a_poll(kernel: Function, label: str) -> bool:
     """Whether the label heads a loop that only waits for an mbarrier. Its marker then stays before the loop."""
     at = kernel.labels[label]
-    if at >= len(kernel.instructions) or kernel.instructions[at].opcode != "mbarrier":
+    if at >= len(kernel.instructions) or not synchronisation.waits_on_an_mbarrier(kernel.instructions[at]):
         return False
     names = {Name(name) for name, place in kernel.labels.items() if place == at}
     jumps = [i for i, it in enumerate(kernel.instructions) if it.opcode == "bra" and not names.isdisjoint(it.operands)]
-    waits = not {"try_wait", "test_wait"}.isdisjoint(kernel.instructions[at].modifiers)
-    return waits and all(at < jump <= at + _LONGEST_POLL for jump in jumps)
+    return all(at < jump <= at + _LONGEST_POLL for jump in jumps)

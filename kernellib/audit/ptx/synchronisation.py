@@ -35,6 +35,10 @@ def waits_for_the_warp(instruction: Instruction) -> bool:
     return instruction.mnemonic == "bar.warp.sync" and instruction.operands in [(Immediate(it),) for it in _ALL_LANES]
 
 
+def waits_on_an_mbarrier(instruction: Instruction) -> bool:
+    return instruction.opcode == "mbarrier" and not {"try_wait", "test_wait"}.isdisjoint(instruction.modifiers)
+
+
 def groups_left_pending(instruction: Instruction) -> int | None:
     """How many groups of `cp.async` may still be in flight after this wait, or None if it is no such wait."""
     match instruction.mnemonic, instruction.operands:

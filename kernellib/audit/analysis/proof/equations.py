@@ -25,6 +25,8 @@ from kernellib.audit.analysis.symbolic.rewrite import Rewrite, substitution
 _MAX_MULTIPLES = 7
 _MAX_CASES = 200
 _QUICK_CASES = 6
+# Each case of a larger claim takes a good part of a second, and z3 settles none of them.
+_MAX_ATOMS = 400
 # Trying this many programs and iterations takes some 50 ms.
 _MAX_POINTS = 1 << 21
 
@@ -77,6 +79,9 @@ def solve(
     claim: Expr, equations: Sequence[Expr], solver: Solver, counterparts: Mapping[Atom, Atom], *, quick: bool
 ) -> Outcome:
     """Whether the claim can hold with every equation 0. `counterparts` pairs the symbols of its two copies."""
+    if len(atoms_in([claim, *equations])) > _MAX_ATOMS:
+        whole = _Case(claim, tuple(equations)).whole
+        return Outcome() if solver.refutes_quickly(whole) else Outcome(unsettled=Answer(timed_out=True))
     outcome, pending, n_cases = Outcome(), [_Case(claim, tuple(equations))], 0
     while pending and outcome.refuted:
         solver.check_time()

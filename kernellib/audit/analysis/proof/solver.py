@@ -19,6 +19,8 @@ _CONFIRMATION_POINTS = 12
 # z3's time limit for one question, so that a hard one leaves time for the others.
 _SMT_SECONDS = 4.0
 _RETRY_SECONDS = 0.5
+# If z3 has failed on equations with more atoms than this, the other methods take many seconds to fail as well.
+_MOST_ATOMS_AFTER_Z3 = 100
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class Solver:
             answer = self._first_confirmed(claim, [result] if isinstance(result, Point) else [])
             if result == "refuted" or answer.witness:
                 return answer if answer.witness else REFUTED
+            if len(atoms_in([full])) > _MOST_ATOMS_AFTER_Z3:
+                return answer if answer.doubts else Answer(timed_out=True)
         if everything is None and refute(full, _THOROUGH_CASES, self._deadline):
             return REFUTED
         for variables in [everything] if everything else sampling.enumerations(full):

@@ -32,6 +32,9 @@ def check(subject: Subject) -> Iterator[Remark]:
 
 def _check_scope(subject: Subject, scope: Scope) -> Iterator[Remark]:
     launch, pairs = subject.launch, None
+    if scope.same_program and (pipeline := ordering.pipeline(subject.main)) is not None:
+        yield gap(launch, pipeline, "the threads of a block may race: the order that mbarriers give is not modelled")
+        return
     if scope.same_program and launch.compiler_manages_shared_memory:
         # Nearly every element of a Triton kernel stays with one thread, which needs no second execution to show.
         pairs = set()
@@ -47,7 +50,7 @@ def _check_scope(subject: Subject, scope: Scope) -> Iterator[Remark]:
         outcome = meet(view, first, second, _unordered(view, scope, first, second))
         if outcome.refuted:
             yield from _assumptions(view, first, outcome)
-        elif (why := _why_hopeless(view, scope, outcome)) is not None:
+        elif (why := _why_hopeless(view, outcome)) is not None:
             yield _gap(view, first, second, why)
             return
         else:
@@ -63,11 +66,8 @@ def _check_scope(subject: Subject, scope: Scope) -> Iterator[Remark]:
     yield from subject.gaps_in(view)
 
 
-def _why_hopeless(view: View, scope: Scope, outcome: Outcome) -> str | None:
+def _why_hopeless(view: View, outcome: Outcome) -> str | None:
     """Following the values of a large kernel takes seconds, so it is not done where it could not settle the pair."""
-    order = ordering.unmodelled_order(view, same_program=scope.same_program)
-    if order is not None and order.opcode == "mbarrier" and not view.launch.compiler_manages_shared_memory:
-        return wording.unmodelled(order, view.launch)
     answer = outcome.unsettled
     if answer is not None and (
         answer.timed_out or (answer.doubts and len(dataflow(view.execution.flow).instructions) > _SMALL_KERNEL)

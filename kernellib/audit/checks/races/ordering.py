@@ -87,6 +87,12 @@ def _comes_before(first: Side, second: Side) -> Expr:
     return before
 
 
+def pipeline(view: View) -> Instruction | None:
+    """A wait on an mbarrier that the kernel's author has placed. What it hands over can be proved in no other way."""
+    instructions = () if view.launch.compiler_manages_shared_memory else dataflow(view.execution.flow).instructions
+    return next((it for it in instructions if synchronisation.waits_on_an_mbarrier(it)), None)
+
+
 def unmodelled_order(view: View, *, same_program: bool) -> Instruction | None:
     """An instruction with which the kernel may order its threads in a way that the counts of barriers do not show."""
     flow = view.execution.flow
