@@ -33,7 +33,7 @@ from kernellib.audit.model.sizes import (
     spell_all,
     words_by_name,
 )
-from kernellib.audit.model.verdict import verdict_of
+from kernellib.audit.model.verdict import CHECKS, verdict_of
 from kernellib.audit.report.report import Report, make_report
 from kernellib.audit.report.tracing import trace
 from kernellib.audit.runner.cases import Case, Function, FunctionInFile, find_case
@@ -123,7 +123,9 @@ def launches(
     """
     found, sizes = find_case(case, sizes)
     name, runs = ranged_size(sizes), []
-    with open_session(found, Options(arch, all_configs=False, timeout=timeout), sys.stdout.write) as session:
+    # A launch is analysed here only to learn what it leaves in its tensors, which the first checks do.
+    options = Options(arch, all_configs=False, timeout=timeout, skip=CHECKS[CHECKS.index("misaligned") :])
+    with open_session(found, options, sys.stdout.write) as session:
         for each in [sizes] if name is None else (sizes | {name: size} for size in sizes[name]):
             run = session.run(each, quick=True, keep_launches=True)
             if run.ending.error is not None:

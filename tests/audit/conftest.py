@@ -18,9 +18,10 @@ def _runner(arch, all_configs):
     with contextlib.ExitStack() as stack:
         worker = stack.enter_context(start_worker(case, DEVICES[arch], all_configs))
 
-        def run(function, outcome="clean"):
+        def run(function, outcome="clean", skip=()):
             nonlocal worker
-            request = Request({"package": transport.pack(function)}, False, time.monotonic() + SECONDS, SECONDS, True)
+            sizes = {"package": transport.pack(function)}
+            request = Request(sizes, False, time.monotonic() + SECONDS, SECONDS, True, skip)
             result = worker.run(request, print)
             if result.ending.final:
                 stack.close()
@@ -33,7 +34,7 @@ def _runner(arch, all_configs):
 
 @pytest.fixture(scope="session")
 def run_case():
-    """`run_case(function, outcome)` runs a case, checks its outcome unless that is None, and returns the `Run`."""
+    """`run_case(function, outcome, skip)` runs a case, checks its outcome unless None, and returns the `Run`."""
     yield from _runner("sm_90", all_configs=False)
 
 

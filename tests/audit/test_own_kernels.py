@@ -84,4 +84,5 @@ def test_turboquant_with_a_100_gb_cache(run_case, backend, preset, kv_heads):
             codec.store(key, torch.empty_like(key), cache, slots)
             codec.decode(empty(requests, 32, 128), cache, table, lengths)
 
-    assert len(run_case(case).launches) >= 2
+    # The order that mbarriers give is not modelled, and the store kernel sorts floats in shared memory.
+    assert len(run_case(case, skip=("race", "uninitialised") if backend == "cute" else ()).launches) >= 2

@@ -31,6 +31,8 @@ class Slice:
     # Whether some warps may wait for others in a different branch, so that the code's order is not the order in time.
     has_partial_barriers: bool
     follows_floats: bool
+    # The registers that are in the slice only because it follows floats.
+    data_registers: frozenset[str]
 
 
 def is_float_arithmetic(instruction: Instruction) -> bool:
@@ -83,6 +85,7 @@ def address_slice(
 ) -> Slice:
     """With `follows_floats`, the slice also has all that feeds any stored value."""
     everything = [instruction for block in flow.blocks for instruction in block.instructions]
+    steering = address_slice(flow, followed_stores).needed if follows_floats else None
     if follows_floats:
         followed_stores |= {instruction for instruction in everything if instruction.opcode == "st"}
     inputs = partial(_inputs, followed_stores=followed_stores, follows_floats=follows_floats)
@@ -114,7 +117,8 @@ def address_slice(
     instructions = {block: tuple(i for i in block.instructions if i in kept) for block in flow.blocks}
     live = _liveness(flow, instructions, needed, inputs)
     reads_shared, by_parts = any(map(_reads_shared, kept)), any(map(_is_partial_barrier, everything))
-    return Slice(instructions, live, followed_stores, frozenset(needed), reads_shared, by_parts, follows_floats)
+    data = frozenset(() if steering is None else needed - steering)
+    return Slice(instructions, live, followed_stores, frozenset(needed), reads_shared, by_parts, follows_floats, data)
 
 
 def _inputs(instruction: Instruction, followed_stores: frozenset[Instruction], follows_floats: bool) -> list[str]:

@@ -18,8 +18,7 @@ import numpy as np
 import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
-from kernellib.audit.checks.run import analyse
-from tests.audit.analysis.launching import known, launch, ranged, tensor
+from tests.audit.analysis.launching import analysed, known, launch, ranged, tensor
 
 _TABLE_SIZE = 4096
 _TEMPLATE = """import triton
@@ -241,7 +240,7 @@ class GeneratedKernel:
         wrong = wrapped | outside
 
         record = launch(self._kernel, n_programs, tensor(size), table, *scalars.values(), num_warps=self._num_warps)
-        result = analyse(record, time.monotonic() + 20)
+        result = analysed(record, deadline=time.monotonic() + 20)
         if any("extracts a field" in it.statement for it in result.assumptions):
             # The cast is judged by its effect: the address is out of bounds without it, and must be inside with it.
             assert (live & ((meant < 0) | (meant >= size)).astype(bool)).any() or not wrapped.any(), self.source

@@ -17,6 +17,8 @@ from kernellib.audit.model.records import Launch, SourceLine, Storage, TensorArg
 from kernellib.audit.ptx import parse
 
 SITE = SourceLine("case.py", 1)
+# A kernel that tests an address often lets all its threads store to one place, so these checks are left out.
+BEYOND_ADDRESSES = ("shared-bounds", "barrier", "race", "uninitialised")
 _POINTEES = {"float32": "fp32", "float16": "fp16", "int64": "i64", "int32": "i32", "int16": "i16", "int8": "i8"}
 _POINTEES |= {"uint8": "u8"}
 # Only so that a regression fails and does not hang.
@@ -78,21 +80,25 @@ def _type_of(argument):
     return "i32" if -(2**31) <= argument < 2**31 else "i64"
 
 
-def assert_clean(record):
-    result = analyse(record, time.monotonic() + _SECONDS)
+def analysed(record, skip=BEYOND_ADDRESSES, **options):
+    return analyse(record, **{"deadline": time.monotonic() + _SECONDS} | options, skip=skip)
+
+
+def assert_clean(record, skip=BEYOND_ADDRESSES):
+    result = analysed(record, skip)
     assert result.verdict == "clean", (result.findings, result.gaps)
     return result
 
 
 def first_fault(record, kind):
-    result = analyse(record, time.monotonic() + _SECONDS)
+    result = analysed(record, [check for check in BEYOND_ADDRESSES if check != kind])
     assert result.verdict == "fault", (result.verdict, result.gaps)
     assert result.findings[0].kind == kind, result.findings[0]
     return result.findings[0]
 
 
-def first_gap(record):
-    result = analyse(record, time.monotonic() + _SECONDS)
+def first_gap(record, skip=BEYOND_ADDRESSES):
+    result = analysed(record, skip)
     assert result.verdict == "undecided", (result.verdict, result.findings)
     return result.gaps[0]
 

@@ -4,9 +4,9 @@ import pytest
 import triton
 import triton.language as tl
 
-from kernellib.audit.checks.run import analyse
 from tests.audit.analysis.launching import (
     SITE,
+    analysed,
     assert_clean,
     first_fault,
     first_gap,
@@ -41,7 +41,7 @@ def test_one_mask_missing():
 def test_masked_lanes_are_a_note():
     record = fill(1000, 63, masked=True)
     assert [(f.kind, f.severity) for f in assert_clean(record).findings] == [("masked-lanes", "note")]
-    assert analyse(record, quick=True).findings == ()
+    assert analysed(record, quick=True).findings == ()
 
 
 def test_leaving_the_view_is_a_warning():
@@ -54,7 +54,7 @@ def test_leaving_the_view_is_a_warning():
     ("grid", "kind"), [((1, 65_535), None), ((1, 65_536), "grid-limit"), ((2**31, 1), "grid-limit")]
 )
 def test_grid_limits(grid, kind):
-    result = analyse(launch(tile, grid, tensor(1), 1, 1, MASK_COLUMNS=True, num_warps=4))
+    result = analysed(launch(tile, grid, tensor(1), 1, 1, MASK_COLUMNS=True, num_warps=4))
     faults = [(finding.kind, finding.line) for finding in result.findings if finding.severity == "fault"]
     assert faults == ([(kind, SITE.line)] if kind else [])
 
@@ -127,7 +127,7 @@ def test_ordered_and_stepped_ranges():
 
 
 def test_an_index_read_out_of_bounds_blames_only_that_read():
-    result = analyse(gather_from(known([0, 1, 2, 3, 4, 5, 6])))
+    result = analysed(gather_from(known([0, 1, 2, 3, 4, 5, 6])))
     assert [finding.tensor for finding in result.findings] == ["index"]
 
 
@@ -205,7 +205,7 @@ def test_a_masked_load_names_its_own_line():
 def test_what_is_not_modelled_is_never_clean():
     x = tensor(4096)
     assert "no tensor" in first_gap(launch(through_pointer_table, 1, known([1 << 40], "int64"))).reason
-    result = analyse(launch(through_descriptor, 4, x, 64, num_warps=4))
+    result = analysed(launch(through_descriptor, 4, x, 64, num_warps=4))
     assert result.verdict == "undecided"
     assert any("TMA" in gap.reason for gap in result.gaps)
     assert [write.storage_address for write in result.writes] == [x.storage.address]
@@ -224,6 +224,6 @@ def test_a_misaligned_vector_is_a_fault():
 
 def test_a_deadline_in_the_past_proves_nothing():
     record = fill(16, 64, masked=True)
-    result = analyse(record, deadline=0)
+    result = analysed(record, deadline=0)
     assert (result.verdict, result.gaps[0].reason) == ("undecided", "the time limit ran out")
     assert len(result.writes) == len(record.tensors)

@@ -4,8 +4,16 @@ import pytest
 import triton
 import triton.language as tl
 
-from kernellib.audit.checks.run import analyse
-from tests.audit.analysis.launching import assert_clean, blamed_text, first_fault, known, launch, ranged, tensor
+from tests.audit.analysis.launching import (
+    analysed,
+    assert_clean,
+    blamed_text,
+    first_fault,
+    known,
+    launch,
+    ranged,
+    tensor,
+)
 
 
 @triton.jit
@@ -189,7 +197,7 @@ def test_hashing_is_clean_only_if_it_lands_in_range(mode):
         return launch(hashed, 1000, tensor(size), ranged(64_000, 0, 2**31 - 1), 1000, 42, MODE=mode)
 
     assert_clean(run(1000))
-    assert analyse(run(100)).verdict != "clean"
+    assert analysed(run(100)).verdict != "clean"
 
 
 @triton.jit

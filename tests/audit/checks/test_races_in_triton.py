@@ -2,23 +2,26 @@
 
 import itertools
 import random
+from functools import partial
 
 import pytest
 import triton
 import triton.language as tl
 
 from kernellib.audit.checks.run import analyse
+from tests.audit.analysis import launching
 from tests.audit.analysis.launching import (
-    assert_clean,
     blamed_text,
     first_fault,
-    first_gap,
     known,
     launch,
     line_with,
     ranged,
     tensor,
 )
+
+assert_clean = partial(launching.assert_clean, skip=())
+first_gap = partial(launching.first_gap, skip=())
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_columns", "pitch", "row_step", "batch_step"])
@@ -214,3 +217,18 @@ def test_ragged_sequences_keep_to_their_own_rows():
     starts = known([0, 5, 5, 40, 1000])
     assert_clean(launch(ragged_rows, 4, tensor(9000), starts, EXTRA=0))
     first_fault(launch(ragged_rows, 4, tensor(9000), starts, EXTRA=1), "race")
+
+
+@triton.jit
+def flattened_tiles(out, x, n_down, n_across, depth):
+    for tile in tl.range(tl.program_id(0), n_down * n_across, tl.num_programs(0), flatten=True):
+        row, column = tl.swizzle2d(tile // n_across, tile % n_across, n_down, n_across, 8)
+        total = tl.zeros([16, 16], tl.float32)
+        for step in range(depth):
+            total += tl.load(x + tile + step)
+        rows, columns = row * 16 + tl.arange(0, 16)[:, None], column * 16 + tl.arange(0, 16)[None, :]
+        tl.store(out + rows * n_across * 16 + columns, total)
+
+
+def test_a_persistent_kernel_with_flattened_loops():
+    assert_clean(launch(flattened_tiles, 7, tensor(30 * 11 * 256), tensor(999), 30, 11, 5, num_warps=2))

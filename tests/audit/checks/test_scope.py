@@ -50,7 +50,9 @@ ret;
 )
 def test_each_check_has_a_status(grid, size, stride, skip, verdict, statuses):
     result = analyse(ptx_launch(PTX, grid, 1, p=tensor(size), stride=stride), skip=skip)
-    assert (result.verdict, " ".join(result.checks.values())) == (verdict, statuses)
+    of_addresses, later = list(result.checks.values())[:4], set(list(result.checks.values())[4:])
+    assert (result.verdict, " ".join(of_addresses)) == (verdict, statuses)
+    assert later == {"proved" if verdict == "clean" else "undecided"}, "the later checks wait for the addresses"
 
 
 def test_a_second_attempt_takes_no_fault_away():
@@ -66,8 +68,9 @@ def test_the_scope_opens_the_report():
     result = replace(result, assumptions=(Assumption("k", "/k.py", 7, "It is a <hash>."),))
     run = Run({}, (Audited(result, (2, 1, 1), 0, "", None, 0.0, {}, None),), Ending())
     report = make_report("case", "sm_90", run, [run], None, 0.0)
-    first_lines = "\n".join(str(report).splitlines()[:4])
-    assert "proved: overflow, out-of-bounds, grid-limit; skipped: misaligned" in first_lines
+    first_lines = " ".join(" ".join(str(report).splitlines()[:4]).split())
+    assert "proved: overflow, out-of-bounds, grid-limit, shared-bounds," in first_lines
+    assert "; skipped: misaligned" in first_lines
     assert "/k.py:7: It is a <hash>." in first_lines
     assert "/k.py:7: It is a &lt;hash&gt;." in report.to_html()
     assert json.loads(report.to_json())["assumptions"][0]["line"] == 7

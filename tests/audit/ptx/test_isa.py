@@ -4,9 +4,8 @@ import pytest
 import triton
 import triton.language as tl
 
-from kernellib.audit.checks.run import analyse
 from tests.audit.analysis import launching
-from tests.audit.analysis.launching import assert_clean, first_fault, first_gap, ptx_launch, tensor
+from tests.audit.analysis.launching import analysed, assert_clean, first_fault, first_gap, ptx_launch, tensor
 
 
 def launch(body, size=64, header="", declarations="", address_size=64):
@@ -47,7 +46,7 @@ STORE_AT_J = "mad.wide.u32 b, j, 4, a; st.global.u32 [b], 0;"
     ],
 )
 def test_a_form_outside_the_table_is_undecided(body, named):
-    result = analyse(launch(body))
+    result = analysed(launch(body))
     assert result.verdict == "undecided"
     assert any(named in gap.reason for gap in result.gaps)
 
@@ -69,7 +68,7 @@ def test_directives():
 )
 def test_only_the_tables_of_libdevice_are_exempt(name, nbytes, verdict):
     body = f"mov.u64 b, {name}; mad.wide.u32 b, i, 4, b; ld.global.u32 j, [b];"
-    assert analyse(launch(body, declarations=f".global .align 4 .b8 {name}[{nbytes}];")).verdict == verdict
+    assert analysed(launch(body, declarations=f".global .align 4 .b8 {name}[{nbytes}];")).verdict == verdict
 
 
 def test_a_shuffle_from_a_lane_that_its_mask_leaves_out():

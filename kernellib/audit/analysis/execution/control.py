@@ -183,17 +183,31 @@ class _LoopRun:
 
         counter = symbol("pass", 0, trips.last_pass.high)
         rename = substitution({provisional: counter.expr})
-        forms = {r: rename(form) for r, form in solution.forms.items()} | recurrences.bound(
-            solution.unsolved,
-            lambda expr: rename(known(expr)),
-            all_of([self._path, trial.repeats]),
-            counter,
-            lambda r, low, high, zeros: self._invent(r.register, counter.expr, low, high, zeros),
+
+        # Bounds take long to find, and those of a value that is only stored are of no use.
+        data = [r for r in solution.unsolved if r.register in state.slice.data_registers]
+        anything = {r: self._invent(r.register, counter.expr, -(1 << 63), (1 << 63) - 1) for r in data}
+        unbounded = substitution({r.drift: form - r.initial for r, form in anything.items()})
+
+        def in_terms_of_the_counter(expr: Expr) -> Expr:
+            state.check_time()
+            return unbounded(rename(known(expr)))
+
+        forms = (
+            {r: rename(form) for r, form in solution.forms.items()}
+            | anything
+            | recurrences.bound(
+                [r for r in solution.unsolved if r not in anything],
+                in_terms_of_the_counter,
+                all_of([self._path, trial.repeats]),
+                counter,
+                lambda r, low, high, zeros: self._invent(r.register, counter.expr, low, high, zeros),
+            )
         )
         varying = provisional.uses + sum(drift.uses for drift in drifts.values())
         values = {r.register: _carried(f, initial[r.register], ends[r.register], varying) for r, f in forms.items()}
         reached = _reached(rename(trips.repeats), counter, self._path)
-        refined = [r for r in forms if r in solution.unsolved or r in solution.lagging]
+        refined = [r for r in forms if (r in solution.unsolved and r not in anything) or r in solution.lagging]
         frame = Frame(counter, all_of([self._path, reached]), math.lcm(*solution.cycle_lengths))
         outcome, frame = self._settle(counter, values, refined, frame, exact=trips.exact, again=bool(solution.unsolved))
 

@@ -162,7 +162,7 @@ def _split(case: _Case, equation: Expr) -> list[_Case] | None:
     """Splits at the stride that leaves the fewest cases, and drops those that the masks rule out."""
     best: tuple[range, Expr, Expr] | None = None
     for stride in _strides(equation):
-        above, below = equation.split(lambda _, c: c % stride == 0)  # noqa: B023
+        above, below = equation.split(lambda atom, c: _step(atom, c) % stride == 0)  # noqa: B023
         multiples = range(-(-below.low // stride) * stride, below.high + 1, stride)
         n_multiples = below.high // stride + (-below.low) // stride + 1
         if n_multiples <= _MAX_MULTIPLES and (best is None or n_multiples < len(best[0])):
@@ -178,9 +178,14 @@ def _split(case: _Case, equation: Expr) -> list[_Case] | None:
 
 def _strides(equation: Expr) -> Iterator[int]:
     """The common factors of the largest coefficients, which some smaller coefficient lacks."""
-    sizes = sorted({abs(c) for _, c in equation.terms}, reverse=True)
+    sizes = sorted({_step(*term) for term in equation.terms}, reverse=True)
     overall = math.gcd(*sizes)
     yield from (it for it in dict.fromkeys(math.gcd(*sizes[:n]) for n in range(1, len(sizes))) if it != overall)
+
+
+def _step(atom: Atom, coefficient: int) -> int:
+    """The term is always a multiple of this."""
+    return abs(coefficient) << min(atom.zeros, 63)
 
 
 def _divided(expr: Expr, divisor: int) -> Expr:
@@ -190,19 +195,21 @@ def _divided(expr: Expr, divisor: int) -> Expr:
 def _by_trying_every_program(case: _Case, counterparts: Mapping[Atom, Atom]) -> _Case | None:
     """Finds that equations of the form `f(x) == f(other x)` leave only `x == other x`, as with a tile swizzle."""
     renamed = substitution({atom: other.expr for atom, other in counterparts.items()})
-    halves = {}
+    halves, others = {}, set(counterparts.values())
     for equation in case.equations:
-        half = equation.split(lambda atom, _: all(it in counterparts for it in variables_in([atom.expr])))[0]
+        half = equation.split(
+            lambda atom, _: all(it.op == "symbol" and it not in others for it in variables_in([atom.expr]))
+        )[0]
         if half is not ZERO and equation is half - renamed(half):
             halves[equation] = half
     symbols = variables_in(halves.values())
     if not symbols or math.prod(atom.high - atom.low + 1 for atom in symbols) > _MAX_POINTS:
         return None
-    literals, exprs = conjuncts(case.claim), tuple(halves.values())
+    literals, exprs = conjuncts(case.claim), (*halves.values(), *(it.expr for it in symbols if it not in counterparts))
     in_both = all_of(it for it in literals if set(variables_in([it])) <= set(symbols) and renamed(it) in literals)
     if not remembered(("one to one", exprs, in_both), lambda: _is_one_to_one(exprs, symbols, in_both)):
         return None
-    return case.with_equations(list(halves), *(counterparts[atom].expr - atom.expr for atom in symbols))
+    return case.with_equations(list(halves), *(renamed(atom.expr) - atom.expr for atom in symbols))
 
 
 def _is_one_to_one(exprs: Sequence[Expr], symbols: Sequence[Atom], given: Expr) -> bool:
@@ -217,12 +224,12 @@ def _is_one_to_one(exprs: Sequence[Expr], symbols: Sequence[Atom], given: Expr) 
 
 def _decide(case: _Case, solver: Solver, outcome: Outcome) -> None:
     claim = simplify(case.whole)
-    answer = solver.decide(claim, z3_first=True)
-    if not answer.refuted:
+    answer = solver.decide_with_equations(claim)
+    if not (answer.refuted or answer.timed_out):
         pairs = [pair for pair in combinations(atoms_in([claim]), 2) if _read_one_tensor(*pair)]
         apart = all_of(any_of([differs(a.expr, b.expr), is_zero(a.args[0] - b.args[0])]) for a, b in pairs)
         if apart is not TRUE:
-            answer = solver.decide(all_of([claim, apart]), z3_first=True)
+            answer = solver.decide_with_equations(all_of([claim, apart]))
             outcome.distinct |= {first.data for first, _ in pairs if not first.data.distinct}
     if answer.witness is not None:
         outcome.solution = Solution(answer.witness, case.replacements)

@@ -19,8 +19,7 @@ _CONFIRMATION_POINTS = 12
 # z3's time limit for one question, so that a hard one leaves time for the others.
 _SMT_SECONDS = 4.0
 _RETRY_SECONDS = 0.5
-# If z3 has failed on equations with more atoms than this, the other methods take many seconds to fail as well.
-_MOST_ATOMS_AFTER_Z3 = 100
+_EQUATION_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,17 @@ class Solver:
         """Try a few points, and attempt no proof."""
         return self._first_confirmed(claim, sampling.sample(self._with_facts(claim), _SAMPLE_POINTS))
 
+    def decide_with_equations(self, claim: Expr) -> Answer:
+        """Few points meet an equation, and case splits seldom help, so z3 goes first and the rest get a time limit."""
+        deadline, self._deadline = self._deadline, min(self._deadline, time.monotonic() + _EQUATION_SECONDS)
+        try:
+            return self.decide(claim, z3_first=True)
+        except TimeoutError:
+            return self._answers.setdefault(claim, Answer(timed_out=True))
+        finally:
+            self._deadline = deadline
+
     def decide(self, claim: Expr, *, z3_first: bool = False) -> Answer:
-        """`z3_first` suits a claim with equations, which few points meet and which case splits do not help."""
         if claim not in self._answers:
             self.check_time()
             self._answers[claim] = self._decide(claim, z3_first)
@@ -109,8 +117,6 @@ class Solver:
             answer = self._first_confirmed(claim, [result] if isinstance(result, Point) else [])
             if result == "refuted" or answer.witness:
                 return answer if answer.witness else REFUTED
-            if len(atoms_in([full])) > _MOST_ATOMS_AFTER_Z3:
-                return answer if answer.doubts else Answer(timed_out=True)
         if everything is None and refute(full, _THOROUGH_CASES, self._deadline):
             return REFUTED
         for variables in [everything] if everything else sampling.enumerations(full):

@@ -5,8 +5,7 @@ import pytest
 import triton
 import triton.language as tl
 
-from kernellib.audit.checks.run import analyse
-from tests.audit.analysis.launching import assert_clean, first_fault, first_gap, known, launch, ranged, tensor
+from tests.audit.analysis.launching import analysed, assert_clean, first_fault, first_gap, known, launch, ranged, tensor
 
 
 @triton.jit
@@ -107,8 +106,8 @@ def rewrite_index(x, index, value, READ_FIRST: tl.constexpr):
 def test_memory_that_the_kernel_wrote_is_not_its_input():
     assert_clean(launch(rewrite_index, 2, tensor(10), known([1, 9]), 500, READ_FIRST=True))
     assert_clean(launch(rewrite_index, 2, tensor(10), known([1, 9]), 5, READ_FIRST=False))
-    assert analyse(launch(rewrite_index, 2, tensor(10), known([1, 9]), 500, READ_FIRST=False)).verdict != "clean"
-    assert analyse(launch(rewrite_index, 2, tensor(10), known([1, 500]), 5, READ_FIRST=False)).verdict != "fault"
+    assert analysed(launch(rewrite_index, 2, tensor(10), known([1, 9]), 500, READ_FIRST=False)).verdict != "clean"
+    assert analysed(launch(rewrite_index, 2, tensor(10), known([1, 500]), 5, READ_FIRST=False)).verdict != "fault"
 
 
 @triton.jit
@@ -121,7 +120,7 @@ def advance(x, cursor, n):
 
 
 def test_a_store_reaches_the_loads_of_later_passes():
-    assert analyse(launch(advance, 1, tensor(10), known([0]), 11)).verdict != "clean"
+    assert analysed(launch(advance, 1, tensor(10), known([0]), 11)).verdict != "clean"
 
 
 @triton.jit
@@ -131,7 +130,7 @@ def append(out, counter):
 
 def test_an_atomic_counter_is_bounded_by_its_additions():
     assert_clean(launch(append, 1000, tensor(1000), known([0])))
-    assert analyse(launch(append, 1001, tensor(1000), known([0]))).verdict != "clean"
+    assert analysed(launch(append, 1001, tensor(1000), known([0]))).verdict != "clean"
 
 
 @triton.jit
@@ -152,7 +151,7 @@ def test_stored_integers_are_bounded_for_later_launches():
 
 def test_a_small_output_is_known_exactly():
     def written(index, n):
-        result = analyse(launch(make_indices, 16, index, tensor(1000), n))
+        result = analysed(launch(make_indices, 16, index, tensor(1000), n))
         return next(write for write in result.writes if write.storage_address == index.address)
 
     whole = written(tensor(1000, "int64"), 1000)
@@ -169,9 +168,9 @@ def choose(chosen, scores, spread, BY_SCORE: tl.constexpr):
 
 
 def test_an_output_that_depends_on_floats_or_on_a_race_is_only_bounded():
-    (write,) = analyse(launch(choose, 8, tensor(8, "int32"), tensor(64), 1, BY_SCORE=True)).writes
+    (write,) = analysed(launch(choose, 8, tensor(8, "int32"), tensor(64), 1, BY_SCORE=True)).writes
     assert (write.complete, write.contents, write.values.low, write.values.high) == (True, None, 0, 63)
-    (write,) = analyse(launch(choose, 8, tensor(4, "int32"), tensor(64), 2, BY_SCORE=False)).writes
+    (write,) = analysed(launch(choose, 8, tensor(4, "int32"), tensor(64), 2, BY_SCORE=False)).writes
     assert (write.complete, write.contents) == (True, None)
 
 
@@ -185,7 +184,7 @@ def permuted(x, index, order):
 def test_a_gather_between_threads_is_bounded_by_its_source(num_warps):
     arguments = ranged(256, 0, 999), ranged(256, 0, 255)
     assert_clean(launch(permuted, 1, tensor(1000), *arguments, num_warps=num_warps))
-    assert analyse(launch(permuted, 1, tensor(999), *arguments, num_warps=num_warps)).verdict != "clean"
+    assert analysed(launch(permuted, 1, tensor(999), *arguments, num_warps=num_warps)).verdict != "clean"
 
 
 @triton.jit
@@ -211,7 +210,7 @@ def test_a_float_test_that_compiles_to_a_wrapping_sum_is_only_a_condition(mode, 
         return launch(where_positive_and_finite, 1, tensor(128, dtype), tensor(size), 100, MODE=mode, num_warps=4)
 
     assert_clean(record(128))
-    assert analyse(record(99)).verdict != "clean"
+    assert analysed(record(99)).verdict != "clean"
 
 
 @triton.jit
