@@ -1,7 +1,7 @@
 """Finds the condition under which a loaded value reaches a store, an address or a branch.
 
 A value that a select discards, or that only a masked store would take, does no harm however wrong it is.
-The execution must have followed floats, since only then is every instruction marked.
+The execution must have followed floats or been made for uses, since only then is every instruction marked.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ from kernellib.audit.analysis.execution.warps import SHUFFLE_MODES, shuffle_sour
 from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, THREAD, TRUE, Expr, table
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, conjuncts, negate
 from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine
-from kernellib.audit.ptx.dataflow import dataflow
+from kernellib.audit.ptx.dataflow import dataflow, reads_on_chip
 from kernellib.audit.ptx.slicing import crosses_threads, may_touch_global, writes_shared
 from kernellib.audit.ptx.syntax import Instruction, registers_in
 
@@ -45,7 +45,7 @@ class Uses:
     def of(self, load: MemoryAccess) -> Use:
         """The use is certain only if every register of the load is used, since any byte may be the wrong one."""
         if not load.instruction.writes:
-            return Use(TRUE, TRUE if self._surely_arrives(load.instruction) else FALSE)
+            return Use(TRUE, TRUE if self.surely_arrives(load.instruction) else FALSE)
         # Later instructions come first, so each one finds its readers settled.
         for instruction in sorted(
             self._downstream(load.instruction), key=self._flow.position.__getitem__, reverse=True
@@ -56,7 +56,11 @@ class Uses:
                 self._onward[instruction, load.passes] = use
         use = self._onward[load.instruction, load.passes]
         # The row that one lane of `ldmatrix` points at goes to the registers of other lanes.
-        return Use(TRUE, TRUE if use.certain is TRUE else FALSE) if load.instruction.opcode == "ldmatrix" else use
+        return (
+            Use(TRUE, FALSE if use.certain.uses & THREAD else use.certain)
+            if load.instruction.opcode == "ldmatrix"
+            else use
+        )
 
     def of_parts(self, load: MemoryAccess) -> list[Use]:
         """The uses of equal parts of the load, in the order of their addresses: its registers, or their halves."""
@@ -115,7 +119,7 @@ class Uses:
         if reader.opcode in _WITHIN_A_WARP:
             return _given(path, self._through_the_warp(step, onward))
         if crosses_threads(reader) or writes_shared(reader):
-            return _given(path, Use(TRUE, TRUE if self._surely_arrives(reader) else FALSE))
+            return _given(path, Use(TRUE, TRUE if self.surely_arrives(reader) else FALSE))
         return _given(path, onward)
 
     def _through_the_warp(self, step: Step, onward: Use) -> Use:
@@ -130,7 +134,7 @@ class Uses:
         warps = [thread // WARP_SIZE for thread in threads]
         use = self._spread(onward, warps, warps)
         # Every lane counts towards a vote, but a product may take a lane's value only into rows that are masked.
-        is_certain = instruction.opcode in ("vote", "redux") or self._surely_arrives(instruction)
+        is_certain = instruction.opcode in ("vote", "redux") or self.surely_arrives(instruction)
         return Use(use.possible, use.certain if is_certain else FALSE)
 
     def _spread(self, onward: Use, takes_from: Sequence[int], gives_as: Sequence[int]) -> Use:
@@ -145,7 +149,7 @@ class Uses:
 
         return Use(spread(onward.possible, TRUE), spread(onward.certain, FALSE))
 
-    def _surely_arrives(self, first: Instruction) -> bool:
+    def surely_arrives(self, first: Instruction) -> bool:
         """Past this point the value is in other threads. It counts as used if no select or mask lies in its way."""
         if first not in self._arrives:
             seen, pending = {first}, [first]
@@ -153,11 +157,23 @@ class Uses:
                 instruction = pending.pop()
                 readers = [it for name in instruction.writes for it in self._flow.readers.get(name, ())]
                 readers += self._flow.next_on_chip_loads(instruction) if writes_shared(instruction) else []
-                new = {it for it in readers if it.opcode != "selp"} - seen
+                new = {it for it in readers if it.opcode != "selp" and not self._lands_in_a_select(it)} - seen
                 seen |= new
                 pending += new
             self._arrives[first] = not self._whole_stores.isdisjoint(seen)
         return self._arrives[first]
+
+    def _lands_in_a_select(self, load: Instruction) -> bool:
+        """Whether a load of shared memory hands a select some of its elements. Which of them was ours is not known."""
+        pending = [load] if reads_on_chip(load) else []
+        seen = set(pending)
+        while pending:
+            readers = {it for name in pending.pop().writes for it in self._flow.readers.get(name, ())} - seen
+            if any(it.opcode == "selp" for it in readers):
+                return True
+            seen |= readers
+            pending += (it for it in readers if it.opcode in ("mov", "cvt", "prmt"))
+        return False
 
     def _keeps_every_element(self, store: MemoryAccess) -> bool:
         """Whether the only lanes that are masked are those whose element another lane stores."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
+from kernellib.audit.analysis.copied_uses import CopiedUses
 from kernellib.audit.analysis.execution.kernel import execute
 from kernellib.audit.analysis.execution.results import Execution, MemoryAccess
 from kernellib.audit.analysis.execution.state import Options
@@ -38,8 +39,13 @@ class View:
 
     @cached_property
     def uses(self) -> Uses:
-        """Only for a view that follows floats."""
+        """Only for a view that follows floats, or that was made for uses."""
         return Uses(self.execution, self.n_threads)
+
+    @cached_property
+    def copied_uses(self) -> CopiedUses:
+        is_managed = self.launch.compiler_manages_shared_memory
+        return CopiedUses(self.execution, self.uses, self.n_threads, compiler_manages_memory=is_managed)
 
     def member(self, access: MemoryAccess) -> Member:
         """The access as the GPU makes it. A tiled copy gets a symbol for each axis of its box."""
@@ -78,6 +84,10 @@ class Subject:
         """Its accesses have their moments, and it has the accesses to shared memory too."""
         options = replace(self.main.options, unrolled=frozenset(), instrumented=True, follows_floats=follows_floats)
         return self._view(options)
+
+    def for_uses(self) -> View:
+        """Tells which loaded values are used, at less cost than a view that follows floats."""
+        return self._view(replace(self.main.options, unrolled=frozenset(), instrumented=True, for_uses=True))
 
     def unrolled(self, view: View) -> View | None:
         """The same view with its loops stepped through, if some have no closed form and that can be done."""

@@ -73,6 +73,8 @@ def _marker(instruction: Instruction, counts: tuple[Register, ...]) -> Marker:
         needed += instruction.operands[3:]
     elif instruction.opcode == "shfl":
         needed += instruction.operands[2:4]
+    elif instruction.opcode == "wgmma":
+        needed += tuple(it for it in instruction.operands[1:3] if isinstance(it, Register))
     # The first operand of an instruction is its result, and a marker has none.
     operands = (Immediate(0), *counts, *needed)
     return Marker(

@@ -267,3 +267,32 @@ def test_a_later_kernel_must_be_right_for_every_configuration(run_all_configs):
 
     run_all_configs(lambda: case(512))
     assert "element 512 " in only_fault(run_all_configs(lambda: case(576), "fault")).message
+
+
+@triton.jit
+def lower_triangles(out):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    tl.store(out + tl.program_id(0) * 4096 + rows * 64 + columns, 1.0, rows >= columns)
+
+
+@triton.jit
+def chunked_product(out, scores, values, n, DIAGONAL: tl.constexpr):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    for chunk in tl.range(n, num_stages=3):
+        cells = chunk * 4096 + rows * 64 + columns
+        tile = tl.load(scores + cells)
+        if DIAGONAL is not None:
+            tile = tl.where(rows + DIAGONAL >= columns, tile, 0.0)
+        tl.store(out + cells, tl.dot(tile, tl.load(values + cells)))
+
+
+@pytest.mark.parametrize("n_warps", [2, 4])
+@pytest.mark.parametrize(("diagonal", "outcome"), [(0, "clean"), (1, "fault"), (None, "fault")])
+def test_a_pipelined_load_is_followed_through_shared_memory(run_case, n_warps, diagonal, outcome):
+    def case():
+        scores, values = (empty(10, 64, 64, dtype=torch.float16) for _ in range(2))
+        lower_triangles[(10,)](scores)
+        chunked_product[(1,)](empty(10, 64, 64), scores, values, 10, diagonal, num_warps=n_warps)
+
+    run = run_case(case, outcome)
+    assert outcome == "clean" or "scores[0, 0, 1]" in only_fault(run).message

@@ -51,7 +51,7 @@ def writes_to(store: Footprint | Store, address: Expr, given: Mapping[Atom, Expr
 
     The store's symbols in `given` have those values, and those in `below` must stay under theirs.
     """
-    offset, live = without_quotients(*map(with_plain_bounds, (store.offset, store.live)), fixed=(*given, *below))
+    offset, live = without_quotients(with_plain_bounds(store.offset), with_plain_bounds(store.live), (*given, *below))
     nbytes = constant(store.nbytes.low)
     symbols = [atom for atom in atoms_in([offset, live]) if atom.op == "symbol"]
     placing, rest = offset.split(lambda atom, _: atom.op == "symbol" and atom not in given)

@@ -23,8 +23,9 @@ def execute(launch: Launch, options: Options, deadline: float) -> Execution:
     kernel = inline_calls(module, module.entry(launch.entry or launch.kernel))
     constants = LaunchConstants(launch, module, kernel)
     if options.instrumented:
-        shared = constants.checks_shared_memory
-        kernel = instrumented(kernel, constants.n_threads, shared=shared, every_instruction=options.follows_floats)
+        constants.checks_shared_memory |= options.for_uses
+        shared, marks_all = constants.checks_shared_memory, options.follows_floats or options.for_uses
+        kernel = instrumented(kernel, constants.n_threads, shared=shared, every_instruction=marks_all)
     flow = control_flow(kernel)
     slice_ = address_slice(flow, options.followed_stores, options.follows_floats)
     state = State(module, constants, flow, slice_, options, deadline)

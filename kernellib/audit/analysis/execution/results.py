@@ -86,7 +86,7 @@ class Step:
     instruction: Instruction
     path: Expr
     passes: tuple[Pass, ...]
-    # The predicate of a `selp`, the lane and the clamp of a shuffle, or the size of a copy.
+    # The predicate of a `selp`, the lane and the clamp of a shuffle, the size of a copy, or a `wgmma`'s descriptors.
     selectors: tuple[Expr, ...]
 
 

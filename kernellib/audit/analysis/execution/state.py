@@ -43,6 +43,8 @@ class Options:
     instrumented: bool = False
     # Whether to follow every value that is stored, with floats as functions of what they were computed from.
     follows_floats: bool = False
+    # Whether to mark every instruction and record even Triton's shared memory, which tells where a loaded value goes.
+    for_uses: bool = False
 
 
 class State:

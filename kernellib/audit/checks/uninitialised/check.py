@@ -1,7 +1,7 @@
 """Goes through the loads of memory that may be unwritten.
 
-Most loads read only written bytes, which the addresses alone show. Only the rest need the execution that follows
-floats, to tell whether the loaded value is used.
+Most loads read only written bytes, which the addresses alone show. Only the rest need a further execution, to tell
+whether the loaded value is used.
 """
 
 from collections import defaultdict
@@ -43,7 +43,7 @@ def _check_space(subject: Subject, coarse: View, *, shared: bool) -> Iterator[Re
             break
     if not sites:
         return
-    view = subject.instrumented(follows_floats=True)
+    view = subject.for_uses()
     remarks = _judge(subject, view, shared, sites)
     is_undecided = bool(remarks) and all(isinstance(it, Gap) for it in remarks)
     if is_undecided and not subject.launch.compiler_manages_shared_memory and (finer := subject.unrolled(view)):
@@ -77,6 +77,8 @@ def _judge(subject: Subject, view: View, shared: bool, sites: set[Site]) -> list
 
 def _judge_line(memory: Memory, loads: list[MemoryAccess]) -> Finding | Gap | None:
     def uses(access: MemoryAccess) -> list[Use]:
+        if access.instruction.opcode == "cp" and not memory.shared:
+            return memory.view.copied_uses.of_parts(access)
         # An atomic update stores what it makes of the value.
         return memory.view.uses.of_parts(access) if access.operation == "load" else [Use(TRUE, TRUE)]
 

@@ -41,7 +41,8 @@ def _written(memory: Memory, changed: set[str]) -> Written:
     possibly = regions.at_least([box for store in memory.stores for box in memory.touched_by(store).possibly])
     doubtful = regions.left_over(possibly, surely)[:_MOST_BOXES_TO_PROVE]
     surely = regions.at_most([*surely, *(box for box in doubtful if _is_always_written(memory, box))])
-    formulas, perhaps = [], []
+    formulas = []
+    perhaps: list[StridedBox] = []
     for store in memory.stores:
         if not (beyond := regions.left_over(memory.touched_by(store).possibly, surely)):
             continue

@@ -12,7 +12,7 @@ from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.footprints import Footprint, Member
 from kernellib.audit.analysis.proof.evaluation import variables_in
 from kernellib.audit.analysis.symbolic.expression import THREAD, Atom, Expr, constant, remembered
-from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, inequality
+from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, inequality, less
 from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.checks.subject import View
 from kernellib.audit.model.regions import Touched
@@ -82,9 +82,9 @@ class Memory:
             if len(set(conditions)) == 1:
                 members.append(replace(whole, live=all_of([whole.live, conditions[0]])))
                 continue
-            size = whole.nbytes.constant // len(conditions)
+            size = whole.nbytes.high // len(conditions)
             for place, condition in enumerate(conditions):
-                live = all_of([whole.live, condition])
+                live = all_of([whole.live, condition, less(constant(place * size), whole.nbytes)])
                 members.append(Member(whole.access, whole.offset + place * size, constant(size), live))
         return self.view.footprints(members, self.turns.get)
 
