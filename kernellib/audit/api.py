@@ -33,7 +33,7 @@ from kernellib.audit.model.sizes import (
     spell_all,
     words_by_name,
 )
-from kernellib.audit.model.verdict import CHECKS, verdict_of
+from kernellib.audit.model.verdict import CHECKS, combined, verdict_of
 from kernellib.audit.report.report import Report, make_report
 from kernellib.audit.report.tracing import trace
 from kernellib.audit.runner.cases import Case, Function, FunctionInFile, find_case
@@ -66,6 +66,7 @@ __all__ = [
     "UsageError",
     "check",
     "checks_to_skip",
+    "combined",
     "cpu_seconds",
     "cuda_kernel",
     "end_idle_processes",

@@ -13,16 +13,19 @@ import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from kernellib._files import write_whole
-from kernellib.audit.api import Case, FunctionInFile, Options, Run, UsageError, open_session
+from kernellib.audit.api import Case, FunctionInFile, Options, Run, UsageError, checks_to_skip, open_session
 from kernellib.survey.plan import FIELD, Entry, package_versions, read_plan
 
 PLACES = FIELD.with_name("planted.toml")
 _SECONDS_EACH = 600
+# A wrong address is found without these, and some of the untouched kernels are not proved under them.
+_LATER_CHECKS = ("race", "uninitialised")
 
 
 class _WithoutCasts(ast.NodeTransformer):
@@ -42,12 +45,49 @@ class _WithoutMasks(ast.NodeTransformer):
         return None if keyword.arg in ("mask", "other") else keyword
 
 
+class _WithoutBarriers(ast.NodeTransformer):
+    def visit_Expr(self, statement: ast.Expr) -> ast.AST:
+        return ast.Pass() if ast.unparse(statement) == "tl.debug_barrier()" else statement
+
+
+class _WithoutAtomics(ast.NodeTransformer):
+    def visit_Attribute(self, name: ast.Attribute) -> ast.AST:
+        return ast.Attribute(name.value, "store") if name.attr == "atomic_add" else name
+
+
+class _WithoutRounding(ast.NodeTransformer):
+    def visit_Call(self, call: ast.Call) -> ast.AST:
+        match call:
+            case ast.Call(func=ast.Attribute(attr="cdiv"), args=[size, tile]):
+                return ast.BinOp(size, ast.FloorDiv(), tile)
+        return self.generic_visit(call)
+
+
+class _WithoutIndex(ast.NodeTransformer):
+    def __init__(self, index: str) -> None:
+        self._index = index
+
+    def visit_Name(self, name: ast.Name) -> ast.AST:
+        return ast.Constant(0) if name.id == self._index else name
+
+
+_OF_ADDRESSES = {"cast": _WithoutCasts, "mask": _WithoutMasks}
+_REMOVERS = _OF_ADDRESSES | {"barrier": _WithoutBarriers, "atomic": _WithoutAtomics, "rounding": _WithoutRounding}
+
+
+def edits_of(place: dict[str, Any]) -> list[tuple[str, int]]:
+    """What to remove, and from which line."""
+    indices = [(f"index {name}", line) for name, lines in place.get("index", {}).items() for line in lines]
+    return [(what, line) for what in _REMOVERS for line in place.get(what, ())] + indices
+
+
 def without(what: str, source: str, line: int) -> str:
-    """`source` with no "cast" to int64, or no "mask", in the statement on that line."""
+    """`source` with something removed from the statement on that line: a key of `planted.toml`, or "index NAME"."""
     lines = source.split("\n")
     text = lines[line - 1]
     statement = text.lstrip()
-    changed = ast.unparse({"cast": _WithoutCasts, "mask": _WithoutMasks}[what]().visit(ast.parse(statement)))
+    remover = _REMOVERS[what]() if what in _REMOVERS else _WithoutIndex(what.removeprefix("index "))
+    changed = ast.unparse(remover.visit(ast.parse(statement)))
     if changed == ast.unparse(ast.parse(statement)):
         raise ValueError(f"line {line} has no {what} to remove. Is this the release that {PLACES.name} names?")
     lines[line - 1] = text.removesuffix(statement) + changed
@@ -82,8 +122,9 @@ def plant(entries: dict[str, Entry], places: list[dict[str, Any]]) -> Iterator[d
                 sizes = {name: place["size"] if isinstance(it, range) else it for name, it in entry.sizes.items()}
                 arguments = {"module": place["module"], "case": entry.case, "sizes": sizes}
                 original = Path(scratch, file).read_text(encoding="utf-8")
-                edits = [(what, line) for what in ("cast", "mask") for line in place[what]]
-                runs = []
+                edits, runs = edits_of(place), []
+                of_addresses = all(what in _OF_ADDRESSES for what, _ in edits)
+                session.options = replace(session.options, skip=checks_to_skip(_LATER_CHECKS if of_addresses else ()))
                 # The untouched file comes last, which also puts it back for the next case.
                 for source in [*(without(what, original, line) for what, line in edits), original]:
                     Path(scratch, file).write_text(source, encoding="utf-8")

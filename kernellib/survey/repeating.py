@@ -33,7 +33,7 @@ class Job:
 
     @property
     def seconds(self) -> float:
-        n_faults = sum(len(place["cast"]) + len(place["mask"]) for place in self.places)
+        n_faults = sum(len(planted.edits_of(place)) for place in self.places)
         planting = _SECONDS_PER_PLACE * len(self.places) + _SECONDS_PER_PLANTED_FAULT * n_faults
         return planting + sum(min(case["seconds"], SECONDS) for case in self.cases)
 

@@ -12,6 +12,7 @@ from kernellib.audit.api import (
     Run,
     Runs,
     SourceLine,
+    combined,
     remark_on_text,
     spell_all,
     verdict_of,
@@ -106,10 +107,12 @@ def _kernel(kernel: str, runs: Sequence[Run], name: str | None) -> dict[str, Any
     failing = next(iter(faulty_runs), None)
     gaps = [(gap, run) for run in launched for gap in run.gaps if gap.kernel == kernel]
     followed = not any(run.ending.gaps or run.ending.error is not None for run in runs)
+    statuses = [it.result.checks for run in launched for it in run.launches if it.result.kernel == kernel]
     shown = failing or launched[-1]
     result = {
         "kernel": kernel,
         "verdict": verdict_of(faulty_runs, gaps, complete=followed),
+        "checks": combined(statuses, complete=followed),
         "first_failing": _searched_size(failing, name),
         "largest": _searched_size(launched[-1], name),
         "gigabytes": _gigabytes(shown),

@@ -5,8 +5,8 @@ from kernellib.audit.ptx.syntax import Immediate, Instruction
 _ALL_LANES = (-1, (1 << 32) - 1)
 # These take a matrix from shared memory through a descriptor, which is no address operand.
 _BY_DESCRIPTOR = ("wgmma.mma_async", "tcgen05.mma", "tcgen05.cp")
-# With one of these, a load or a store is as indivisible as an atomic, and is meant to meet another thread's access.
-_STRONG = frozenset({"relaxed", "acquire", "release", "volatile", "mmio"})
+# With one of these, a load or a store is an atomic one. `volatile` is none: it often stands where a barrier should.
+_ATOMIC_ORDERS = frozenset({"relaxed", "acquire", "release"})
 
 
 def uses_shared_memory(instruction: Instruction) -> bool:
@@ -15,10 +15,10 @@ def uses_shared_memory(instruction: Instruction) -> bool:
     return (named and instruction.opcode != "fence") or instruction.mnemonic.startswith(_BY_DESCRIPTOR)
 
 
-def is_indivisible(instruction: Instruction) -> bool:
+def is_atomic(instruction: Instruction) -> bool:
     if instruction.opcode in ("atom", "red", "mbarrier") or "reduce" in instruction.modifiers:
         return True
-    return instruction.opcode in ("ld", "st") and not _STRONG.isdisjoint(instruction.modifiers)
+    return instruction.opcode in ("ld", "st") and not _ATOMIC_ORDERS.isdisjoint(instruction.modifiers)
 
 
 def waits_for_the_block(instruction: Instruction, n_threads: int) -> bool:

@@ -11,7 +11,7 @@ def case(body, *, threads=128, blocks=2, n=4, shared_bytes=0):
     source = f"__global__ void k(float* out, const float* x, int n) {{\nint t = threadIdx.x;\n{body}\n}}"
 
     def launch():
-        out, x = torch.empty(1 << 20, device="cuda"), torch.randn(1 << 20, device="cuda")
+        out, x = torch.zeros(1 << 20, device="cuda"), torch.randn(1 << 20, device="cuda")
         audit.cuda_kernel(source, "k")(blocks, threads, out, x, n, shared_bytes=shared_bytes)
 
     return launch
@@ -63,6 +63,7 @@ SYNC = "__syncthreads()"
 CLEAN = {
     "a tree reduction": filled(TREE, WAIT=SYNC),
     "a double-buffered copy": filled(PIPELINE, PENDING=1, ARRIVED=SYNC, FREED=SYNC),
+    "an atomic between blocks": "atomicAdd(out + t, x[t]);",
     "an exchange within a warp": filled(EXCHANGE, WAIT="__syncwarp()", PARTNER=1),
     "two buffers and one barrier": filled(REUSE, STAGE="i % 2"),
     "threads that return before a barrier": (
@@ -83,6 +84,8 @@ FAULTY = {
     "a copy that is read before its wait": ("race", filled(PIPELINE, PENDING=2, ARRIVED=SYNC, FREED=SYNC)),
     "another thread's copy without a barrier": ("race", filled(PIPELINE, PENDING=1, ARRIVED="", FREED=SYNC)),
     "a stage that is refilled too soon": ("race", filled(PIPELINE, PENDING=1, ARRIVED=SYNC, FREED="")),
+    "volatile in place of a barrier": ("race", "volatile " + filled(EXCHANGE, WAIT="", PARTNER=32)),
+    "an atomic for the block, between blocks": ("race", "atomicAdd_block(out + t, x[t]);"),
     "no __syncwarp": ("race", filled(EXCHANGE, WAIT="", PARTNER=1)),
     "__syncwarp between warps": ("race", filled(EXCHANGE, WAIT="__syncwarp()", PARTNER=32)),
     "one buffer and one barrier": ("race", filled(REUSE, STAGE=0)),
@@ -128,8 +131,9 @@ def test_dynamic_shared_memory_has_the_size_of_the_launch(run_case):
     assert (fault.kind, fault.tensor, fault.witness.thread) == ("shared-bounds", "dynamic shared memory", (127, 0, 0))
 
 
-def test_a_negative_size_is_refused(run_case):
-    assert "shared_bytes is -4" in run_case(case(DYNAMIC, shared_bytes=-4), "raised").ending.error
+@pytest.mark.parametrize("size", [-4, 1 << 20])
+def test_a_size_that_the_card_refuses(run_case, size):
+    assert f"shared_bytes is {size:,}" in run_case(case(DYNAMIC, shared_bytes=size), "raised").ending.error
 
 
 def test_an_array_that_is_declared_with_too_little_alignment_is_an_assumption(run_case):

@@ -26,8 +26,9 @@ _texts: dict[str, str] = {}
 def launch(
     kernel: NativeKernel, grid: Dimensions, block: Dimensions, arguments: Sequence[Any], shared_bytes: int
 ) -> None:
-    if (shared_bytes := operator.index(shared_bytes)) < 0:
-        raise ValueError(f"shared_bytes is {shared_bytes:,}; give the size of the dynamic shared memory, or 0")
+    most = torch.cuda.get_device_properties().shared_memory_per_block_optin
+    if not 0 <= (shared_bytes := operator.index(shared_bytes)) <= most:
+        raise ValueError(f"shared_bytes is {shared_bytes:,}, but a block on this card can have 0 to {most:,} bytes")
     file, ptx, symbol = kernel.file or _file_for(kernel), kernel.text, kernel.name
     if kernel.language == "cu":
         # Loading NVRTC would slow every other audit.

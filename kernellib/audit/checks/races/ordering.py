@@ -98,7 +98,8 @@ def unmodelled_order(view: View, *, same_program: bool) -> Instruction | None:
     flow = view.execution.flow
     steering = dataflow(flow).steering()
     for instruction in (it for block in flow.blocks for it in block.instructions):
-        if synchronisation.is_indivisible(instruction) and instruction.opcode != "mbarrier":
+        may_be_a_flag = synchronisation.is_atomic(instruction) or "volatile" in instruction.modifiers
+        if may_be_a_flag and instruction.opcode != "mbarrier":
             # A flag or a lock orders nothing unless some thread branches on it.
             if not steering.isdisjoint(instruction.writes) and (same_program or may_touch_global(instruction)):
                 return instruction

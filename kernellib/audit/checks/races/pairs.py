@@ -14,7 +14,7 @@ from kernellib.audit.analysis.symbolic.logic import all_of
 from kernellib.audit.checks.races import ordering, values
 from kernellib.audit.checks.races.sides import Side
 from kernellib.audit.checks.subject import View
-from kernellib.audit.ptx.synchronisation import is_indivisible
+from kernellib.audit.ptx.synchronisation import is_atomic
 
 Pair = frozenset[Site]
 
@@ -41,12 +41,14 @@ class Pairs:
         launch, sites = self._view.launch, None if wanted is None else frozenset[Site]().union(*wanted)
         for listed in self._by_storage.values():
             accesses = [it for it in listed if sites is None or site_of(it, launch) in sites]
-            if all(it.operation == "load" for it in accesses) or all(map(_is_atomic, accesses)):
+            if all(it.operation == "load" for it in accesses) or all(map(self._is_atomic, accesses)):
                 continue
             sides = sorted(self._sides(accesses, certain=False), key=lambda side: side.access.operation == "load")
             for first, second in combinations_with_replacement(sides, 2):
                 pair = frozenset((first.site, second.site))
-                if first.access.operation == "load" or (_is_atomic(first.access) and _is_atomic(second.access)):
+                if first.access.operation == "load" or (
+                    self._is_atomic(first.access) and self._is_atomic(second.access)
+                ):
                     continue
                 if pair not in settled and (wanted is None or pair in wanted):
                     yield pair, first, replace(second, own=self._second)
@@ -62,8 +64,13 @@ class Pairs:
         has_copies = self._scope.shared and any(map(ordering.is_asynchronous, of_the_storage))
         members = (self._member(access, certain, has_copies) for access in accesses)
         # The counts of barriers are taken from a footprint's first instruction.
-        footprints = view.footprints(members, lambda it: (it.moment and it.moment[1:], _is_atomic(it)))
+        footprints = view.footprints(members, lambda it: (it.moment and it.moment[1:], self._is_atomic(it)))
         return [Side(it, site_of(it.access, view.launch), _unchanged) for it in footprints]
+
+    def _is_atomic(self, access: MemoryAccess) -> bool:
+        """An atomic whose scope is the block, such as `atomicAdd_block`, is none to another block."""
+        is_in_scope = self._scope.same_program or "cta" not in access.instruction.modifiers
+        return is_in_scope and (access.operation == "atomic" or is_atomic(access.instruction))
 
     def _member(self, access: MemoryAccess, certain: bool, has_copies: bool) -> Member:
         view, member = self._view, self._view.member(access)
@@ -76,10 +83,6 @@ class Pairs:
             use = view.uses.of(access)
             member = replace(member, live=all_of([member.live, use.certain if certain else use.possible]))
         return replace(member, extras=(thread, position, *values.stored_values(view, access)))
-
-
-def _is_atomic(access: MemoryAccess) -> bool:
-    return access.operation == "atomic" or is_indivisible(access.instruction)
 
 
 def _unchanged(expr: Expr) -> Expr:
