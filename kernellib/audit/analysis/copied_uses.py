@@ -33,8 +33,8 @@ class CopiedUses:
         self._uses, self._n_threads, self._is_managed = uses, n_threads, compiler_manages_memory
         self._accesses = execution.shared_accesses
         self._products = [it for it in execution.steps if it.instruction.opcode == "wgmma" and it.selectors]
-        has_other_readers = any(it.instruction.opcode == "tcgen05" for it in execution.steps)
-        self._is_modelled = not (execution.shared_obstacles or has_other_readers)
+        unmodelled = {it.instruction for it in execution.shared_obstacles} - {it.instruction for it in self._products}
+        self._is_modelled = not unmodelled and all(it.instruction.opcode != "tcgen05" for it in execution.steps)
         self._by_instruction: dict[Instruction, list[MemoryAccess]] = defaultdict(list)
         for access in self._accesses:
             self._by_instruction[access.instruction].append(access)
