@@ -16,6 +16,7 @@ from kernellib.viz.drawing.plots import Scene
 from kernellib.viz.drawing.races import race_scene
 from kernellib.viz.drawing.scene_figure import draw_scenes
 from kernellib.viz.drawing.scenes import scene_of
+from kernellib.viz.drawing.unwritten import unwritten_scene
 from kernellib.viz.style import picture
 
 __all__ = ["draw_fault"]
@@ -50,9 +51,11 @@ def fault_scene(
     if finding.kind == "race":
         race = tracing.trace_race(launch, finding)
         return race_scene(replace(race, first=witnesses.with_shape(race.first, shape)), axes)
-    if finding.kind not in ("misaligned", "shared-bounds"):
+    if finding.kind not in ("misaligned", "shared-bounds", "uninitialised"):
         return scene_of(witnesses.reshaped(tracing.trace_witness(launch, finding), shape), axes)
     trace = witnesses.with_shape(tracing.follow_witness(launch, finding), shape)
+    if finding.unwritten is not None:
+        return unwritten_scene(trace, finding.unwritten, axes)
     if finding.kind == "misaligned":
         return alignment_scene(trace, axes)
     scene = scene_of(trace.lanes, axes)

@@ -202,6 +202,53 @@ def test_a_barrier_is_drawn_as_threads_and_has_no_lanes():
         report.trace()
 
 
+@triton.jit
+def fill_corner(out, stride, n_rows, n_columns):
+    rows, columns = tl.program_id(0) * 8 + tl.arange(0, 8)[:, None], tl.arange(0, 16)[None, :]
+    tl.store(out + rows * stride + columns, 1.0, (rows < n_rows) & (columns < n_columns))
+
+
+@triton.jit
+def read_last_rows(x, out, stride, first_row):
+    rows, columns = tl.arange(0, 8)[:, None], tl.arange(0, 8)[None, :]
+    tl.store(out + rows * 8 + columns, tl.load(x + (first_row + rows) * stride + 6 + columns))
+
+
+@pytest.mark.parametrize(("n_rows", "first_column"), [(12, 0), (12, 4), (1_000_000, 0)])
+def test_unwritten_memory(n_rows, first_column):
+    def case():
+        x = torch.empty(n_rows, 20, device="cuda")[:, first_column:]
+        fill_corner[(triton.cdiv(n_rows, 8),)](x, 20, n_rows - 3, 11)
+        read_last_rows[(1,)](x, torch.empty(8, 8, device="cuda"), 20, n_rows - 8)
+
+    def paint(row, column):
+        is_read = row >= n_rows - 8 and 6 <= column < 14
+        return ((None, BOTH), (FIRST, "live"))[row < n_rows - 3 and column < 11][is_read]
+
+    report = audit.check(case)
+    (found,), placement = cells_of(report), fault_scene(report).plots[0].placement
+    shown = [(row, column) for (row,) in placement.rows.indices.tolist() for column in range(20 - first_column)]
+    assert found == {index: paint(*index) for index in shown if paint(*index)}
+    assert n_rows > 12 or len(shown) == 12 * (20 - first_column)
+    read = {offset for offset, paint in by_offset(found, (20, 1)).items() if paint != FIRST}
+    assert read == {it.offset for it in report.trace().lanes if it.state == "live"}
+    assert draw_fault(report).title == "Program 0 reads 39 elements of x that nothing has written"
+
+
+def test_unwritten_shared_memory():
+    report = cuda("__shared__ float row[96]; if (t < 50) row[t] = x[t]; __syncthreads(); out[t] = row[t + 16];")
+    expected = dict.fromkeys(range(16), FIRST) | {it: "live" if it < 50 else BOTH for it in range(16, 80)}
+    assert by_offset(cells_of(report)[0], (32, 1)) == expected
+
+
+def test_a_witness_that_cannot_be_followed_says_why():
+    body = "__shared__ float row[64]; row[64 + (x[t] > 0)] = 1; __syncthreads(); out[t] = row[t];"
+    report = cuda(body)
+    for show in (report.trace, lambda: draw_fault(report)):
+        with pytest.raises(audit.UsageError, match=r"shared-bounds fault on line 3 cannot be traced: it depends on"):
+            show()
+
+
 def test_any_access_to_shared_memory_can_be_traced():
     source = """__global__ void kernel(double* x) {
         __shared__ double row[64];

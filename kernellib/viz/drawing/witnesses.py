@@ -66,7 +66,9 @@ def element_name(lanes: LaneTrace, offset_bytes: int) -> str:
     index, is_inside = tile.tensor.locate(np.array(offset_bytes // lanes.itemsize))
     if not is_inside:
         return f"byte {offset_bytes:,} from the start of {tile.tensor.name}"
-    return f"{tile.tensor.name}[{', '.join(map(str, index.tolist()))}]"
+    name, place = tile.tensor.name, f"[{', '.join(map(str, index.tolist()))}]"
+    # Dynamic shared memory has no name that could take an index.
+    return f"element {place} of {name}" if " " in name else name + place
 
 
 def thread_name(thread: int, block: Sequence[int]) -> str:
