@@ -45,7 +45,9 @@ def test_the_speed_notebook_follows_its_parameters(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", [*select("gdn"), *select("moe"), *select("fp4"), find("first")], ids=lambda path: path.stem
+    "path",
+    [*select("gdn"), *select("moe"), *select("fp4"), find("first"), find("08"), find("08b")],
+    ids=lambda path: path.stem,
 )
 def test_every_assertion_has_a_message(path):
     for cell in nbformat.read(path, as_version=4).cells:

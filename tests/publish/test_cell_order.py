@@ -8,7 +8,7 @@ import pytest
 from kernellib.publish.running import find
 
 
-@pytest.mark.parametrize("name", ["audit_your_kernel", "field_survey", "first", "01", "01b", "01c", "02d"])
+@pytest.mark.parametrize("name", ["audit_your_kernel", "field_survey", "first", "01", "01b", "01c", "02d", "08", "08b"])
 def test_no_cell_reads_a_name_that_several_others_assign(name):
     cells = [cell for cell in nbformat.read(find(name), as_version=4).cells if cell.cell_type == "code"]
     assigned, read = {}, {}
