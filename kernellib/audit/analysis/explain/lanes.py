@@ -22,8 +22,8 @@ from kernellib.audit.model.records import Launch, SourceLine, TensorArgument, Va
 from kernellib.audit.ptx.flow import Loop, UnstructuredFlowError
 
 _ALL_CROSSING_ATOMS = 1 << 14
-# Only a bulk copy moves more than this, and its size may have no useful bound.
-_WIDEST_VECTOR = 32
+# No card has more shared memory, so a larger bound on a bulk copy's size says nothing.
+_LARGEST_COPY_BYTES = 1 << 18
 # A shared array that only copies touch is taken to hold words of this many bytes.
 _WORD_BYTES = 4
 
@@ -221,7 +221,7 @@ def _lanes(
     tensor: TensorArgument, access: MemoryAccess, thread: int, values: ThreadValues, instruction: int
 ) -> list[Lane]:
     (start, end), itemsize = storage_extent(tensor), tensor.itemsize
-    width = max(min(access.nbytes.high, _WIDEST_VECTOR), values.nbytes)
+    width = access.nbytes.high if access.nbytes.high <= _LARGEST_COPY_BYTES else values.nbytes
     lanes = []
     for piece in values.pieces():
         for shift in range(0, width, itemsize):
