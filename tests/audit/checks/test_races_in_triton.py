@@ -112,6 +112,18 @@ def test_slots_that_are_known_to_be_distinct_need_no_assumption(slots, n_slots):
     assert not assert_clean(scatter(slots, n_slots)).assumptions
 
 
+@triton.jit
+def move_rows(pool, sources, targets):
+    source, target = tl.load(sources + tl.program_id(0)), tl.load(targets + tl.program_id(0))
+    tl.store(pool + target * 32 + tl.arange(0, 32), 2 * tl.load(pool + source * 32 + tl.arange(0, 32)))
+
+
+def test_two_tensors_of_random_slots_are_assumed_to_share_no_value():
+    assumptions = assert_clean(launch(move_rows, 4, tensor(3200), ranged(4, 0, 99), ranged(4, 0, 99))).assumptions
+    assert any("sources and targets are distinct" in it.statement for it in assumptions)
+    first_fault(launch(move_rows, 2, tensor(3200), known([0, 1]), known([1, 2])), "race")
+
+
 def test_a_known_duplicate_is_a_fault():
     race = first_fault(scatter(known([7, 3, 2, 3])), "race").race
     assert {race.first.witness.program[0], race.second.witness.program[0]} == {1, 3}

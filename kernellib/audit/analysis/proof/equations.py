@@ -17,9 +17,8 @@ from kernellib.audit.analysis.proof.evaluation import Evaluator, variables_in
 from kernellib.audit.analysis.proof.replay import Replay
 from kernellib.audit.analysis.proof.sampling import few_variables
 from kernellib.audit.analysis.proof.solver import Answer, Solver
-from kernellib.audit.analysis.symbolic.contents import Span
-from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, ZERO, Atom, Expr, atoms_in, linear, remembered
-from kernellib.audit.analysis.symbolic.logic import all_of, any_of, between, conjuncts, differs, is_zero
+from kernellib.audit.analysis.symbolic.expression import FALSE, ZERO, Atom, Expr, atoms_in, linear, remembered
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, between, conjuncts, differs, is_zero, negate
 from kernellib.audit.analysis.symbolic.rewrite import Rewrite, substitution
 
 _MAX_MULTIPLES = 7
@@ -52,8 +51,12 @@ class Outcome:
     solution: Solution | None = None
     # Set if some case has neither a proof nor a counterexample.
     unsettled: Answer | None = None
-    # The tensors whose values the proof takes to be distinct.
-    distinct: set[Span] = field(default_factory=set)
+    # The names of each tensor, or pair of tensors, whose values the proof takes to be distinct.
+    distinct: set[frozenset[str]] = field(default_factory=set)
+
+    def assume_distinct(self, first: Atom, second: Atom) -> None:
+        if first.data is not second.data or not first.data.distinct:
+            self.distinct.add(frozenset((first.data.name, second.data.name)))
 
     @property
     def refuted(self) -> bool:
@@ -110,9 +113,11 @@ def _simpler(case: _Case, outcome: Outcome, counterparts: Mapping[Atom, Atom]) -
             return cases
     for equation in case.equations:
         if (pair := _difference_of(equation, "load")) is not None:
-            if not pair[0].data.distinct and not refute(all_of([case.whole, differs(*_indices(pair))]), _QUICK_CASES):
-                outcome.distinct.add(pair[0].data)
-            return [case.with_equations([equation], pair[0].args[0] - pair[1].args[0])]
+            first, second = pair
+            is_one_element = is_zero(first.args[0] - second.args[0]) if first.data is second.data else FALSE
+            if not refute(all_of([case.whole, negate(is_one_element)]), _QUICK_CASES):
+                outcome.assume_distinct(first, second)
+            return [case.with_equations([equation], first.args[0] - second.args[0])] * (first.data is second.data)
     if refute(case.whole, _QUICK_CASES):
         return []
     simpler = _by_trying_every_program(case, counterparts)
@@ -151,11 +156,11 @@ def _difference_of(equation: Expr, op: str) -> tuple[Atom, Atom] | None:
     if len(equation.terms) != 2 or equation.constant:
         return None
     (first, a), (second, b) = equation.terms
-    return (first, second) if a == -b and first.op == second.op == op and first.data is second.data else None
-
-
-def _indices(pair: tuple[Atom, Atom]) -> tuple[Expr, Expr]:
-    return pair[0].args[0], pair[1].args[0]
+    if a != -b or not first.op == second.op == op:
+        return None
+    # A load's atom stands for a place in its range, so two ranges must be alike for the values to be equal.
+    is_alike = op != "load" or (first.data.step, first.data.offset) == (second.data.step, second.data.offset)
+    return (first, second) if is_alike else None
 
 
 def _split(case: _Case, equation: Expr) -> list[_Case] | None:
@@ -226,16 +231,19 @@ def _decide(case: _Case, solver: Solver, outcome: Outcome) -> None:
     claim = simplify(case.whole)
     answer = solver.decide_with_equations(claim)
     if not (answer.refuted or answer.timed_out):
-        pairs = [pair for pair in combinations(atoms_in([claim]), 2) if _read_one_tensor(*pair)]
-        apart = all_of(any_of([differs(a.expr, b.expr), is_zero(a.args[0] - b.args[0])]) for a, b in pairs)
-        if apart is not TRUE:
-            answer = solver.decide_with_equations(all_of([claim, apart]))
-            outcome.distinct |= {first.data for first, _ in pairs if not first.data.distinct}
+        pairs = list(combinations([atom for atom in atoms_in(case.equations) if atom.op == "load"], 2))
+        if pairs:
+            answer = solver.decide_with_equations(all_of([claim, *(_are_distinct(*pair) for pair in pairs)]))
+            for pair in pairs:
+                outcome.assume_distinct(*pair)
     if answer.witness is not None:
         outcome.solution = Solution(answer.witness, case.replacements)
     elif not answer.refuted:
         outcome.unsettled = answer
 
 
-def _read_one_tensor(first: Atom, second: Atom) -> bool:
-    return first.op == second.op == "load" and first.data is second.data
+def _are_distinct(first: Atom, second: Atom) -> Expr:
+    """That two loads find different values, unless they read the same element."""
+    values = (atom.expr * atom.data.step + atom.data.offset for atom in (first, second))
+    is_one_element = is_zero(first.args[0] - second.args[0]) if first.data is second.data else FALSE
+    return any_of([differs(*values), is_one_element])

@@ -126,6 +126,6 @@ def _unordered(view: View, scope: Scope, first: Side, second: Side) -> Expr:
 
 def _assumptions(view: View, side: Side, outcome: Outcome) -> Iterator[Assumption]:
     source = location_of(side.access.instruction, view.launch).source
-    for name in sorted(span.name for span in outcome.distinct):
+    for name in sorted(" and ".join(sorted(names)) for names in outcome.distinct):
         statement = f"The values of {name} are distinct. Two that are equal would race on {side.access.tensor.name}."
         yield Assumption(view.launch.kernel, source.file, source.line, statement)
