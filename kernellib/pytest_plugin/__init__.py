@@ -24,6 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         dest="kernel_audit_all_configs",
         help="Audit only the first autotune configuration.",
     )
+    add("--kernel-audit-skip", action="append", default=[], metavar="CHECK", help="Leave a check out. Repeatable.")
     add("--kernel-audit-allow-undecided", action="store_true", help="Exit with 0 if undecided.")
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 from _pytest.assertion import util as assertions
 
-from kernellib.audit.api import FOR_PYTEST, Options, Run, UsageError, make_report, watching
+from kernellib.audit.api import FOR_PYTEST, Options, Run, UsageError, checks_to_skip, make_report, watching
 from kernellib.pytest_plugin.summary import NOT_CHECKED, UNDECIDED, Summary, launch_rows
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ Wrapper = Generator[None, Any, Any]
 def start(config: pytest.Config) -> None:
     given = config.known_args_namespace
     try:
-        options = Options(given.kernel_audit_arch, given.kernel_audit_all_configs, advice=FOR_PYTEST)
+        skip = checks_to_skip(given.kernel_audit_skip)
+        options = Options(given.kernel_audit_arch, given.kernel_audit_all_configs, advice=FOR_PYTEST, skip=skip)
     except UsageError as error:
         raise pytest.UsageError(f"--kernel-audit: {error}") from None
     stack = contextlib.ExitStack()

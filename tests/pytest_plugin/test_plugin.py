@@ -96,6 +96,11 @@ def test_the_exit_status(project, options, status):
     assert f"1 kernel: 1 {'undecided' if 'of_a_shape' in options else 'clean'}." in done.stdout
 
 
+def test_a_check_can_be_skipped(project):
+    done = run(project, "--kernel-audit", "--kernel-audit-skip=out-of-bounds", "-k", "bad_after_an_unknown_value")
+    assert done.returncode == 0, done.stdout
+
+
 def test_an_unknown_card_is_refused(project):
     done = run(project, "--kernel-audit", "--kernel-audit-arch=hopper")
     assert done.returncode == pytest.ExitCode.USAGE_ERROR

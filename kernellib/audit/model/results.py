@@ -47,7 +47,7 @@ class Result:
     search: Search | None
     seconds: float
     _run: Run = field(compare=False)
-    # These two cover every size that was run.
+    # The checks cover `sizes` and every size without a fault. The assumptions cover every size that was run.
     checks: dict[Check, Status] = field(default_factory=dict)
     assumptions: tuple[Assumption, ...] = ()
 

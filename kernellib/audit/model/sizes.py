@@ -9,6 +9,8 @@ from kernellib.audit.model import numerals
 from kernellib.audit.model.errors import UsageError
 
 _NAMED = re.compile(r"\s*([^\W\d]\w*)\s*=(.*)", re.DOTALL)
+# A case may take a kernel's whole source as an argument, and a report's first line names its arguments.
+_LONGEST_TEXT = 60
 _STARTS_AS_A_SIZE = re.compile(r"\s*[-+(]?\d|\s*\.\.\s*\d")
 # A survey's file has lists and numbers of its own, so only on the command line are these no text.
 _ALSO_AS_A_SIZE = re.compile(r"[-+(\[{ ]*\.?\d")
@@ -48,6 +50,8 @@ def parse_value(name: str, text: str) -> int | float | range | str:
 def spell(size: Any) -> str:
     if isinstance(size, range):
         return f"{size[0]:,}..{size[-1]:,}" + (f":{size.step:,}" if size.step != 1 else "")
+    if isinstance(size, str) and len(size) > _LONGEST_TEXT:
+        return repr(f"{size[:_LONGEST_TEXT]}...")
     return f"{size:,}" if type(size) is int else repr(size)
 
 

@@ -70,6 +70,8 @@ def make_report(case: str, arch: str, shown: Run, runs: list[Run], search: Searc
         )
         notes.append(f"The case raised {where}: {str(raised.ending.error).splitlines()[-1]}")
     headrooms = [audited.result.headroom for audited in shown.launches if audited.result.headroom is not None]
+    # A search stops at the first fault of each other size, and so says nothing there of the remaining checks.
+    passed = [run for run in runs if run.launches and run.outcome != "fault"]
     return Report(
         verdict=shown.verdict,
         first_failing={search.name: shown.sizes[search.name]} if search and shown.outcome == "fault" else None,
@@ -83,6 +85,6 @@ def make_report(case: str, arch: str, shown: Run, runs: list[Run], search: Searc
         search=search,
         seconds=seconds,
         _run=shown,
-        checks=combined([run.checks for run in (shown, *runs) if run is shown or run.launches], complete=True),
+        checks=combined([run.checks for run in (shown, *passed)], complete=True),
         assumptions=tuple(dict.fromkeys(it for run in (shown, *runs) for it in run.assumptions)),
     )

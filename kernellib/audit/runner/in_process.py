@@ -22,7 +22,7 @@ class Watch:
 
     def __init__(self, options: Options, modules: dict[str, str]) -> None:
         """Watches that share `modules` give each kernel the same name."""
-        self._judge = Judge(Request({}, False, math.inf, options.timeout * SHARE_OTHERWISE))
+        self._judge = Judge(Request({}, False, math.inf, options.timeout * SHARE_OTHERWISE, skip=options.skip))
         self._recording = Recording(self._on_launch, options.all_configs, modules)
         self._advice = options.advice
         self._launches: list[Audited] = []

@@ -142,7 +142,7 @@ LARGE = {
     "randint": (lambda: torch.randint(7, (HUGE,)).cuda().int() + 1, ValueRange(1, 7, 4)),
     "arange": (lambda: torch.arange(HUGE, device="cuda")[2:] * 3, ValueRange(6, 3 * HUGE - 3, 8, 3, False, True)),
     "reversed": (lambda: torch.arange(HUGE, device="cuda").flip(0), ValueRange(0, HUGE - 1, 8, attained=False)),
-    "argsort": (lambda: torch.randint(64, (HUGE,), device="cuda").argsort(), ValueRange(0, HUGE - 1, 8)),
+    "argsort": (lambda: torch.randint(64, (HUGE,), device="cuda").argsort(), ValueRange(0, HUGE - 1, 8, distinct=True)),
     "topk": (lambda: torch.randn(HUGE, 64, device="cuda").topk(8).indices.int(), ValueRange(0, 63, 4)),
 }
 
