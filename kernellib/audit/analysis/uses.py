@@ -67,19 +67,20 @@ class Uses:
         whole, instruction = self.of(load), load.instruction
         if instruction.opcode not in ("ld", "ldu") or len(instruction.writes) != instruction.vector_length:
             return [whole]
-        halves = [self._of_halves(name, instruction, load.passes) for name in instruction.writes]
-        if all(halves):
-            return [use for pair in halves for use in pair]
-        return [self._of_register(name, instruction, load.passes) for name in instruction.writes]
+        if instruction.types[-1].bits != 32:
+            return [self._of_register(name, instruction, load.passes) for name in instruction.writes]
+        return [self._of_half(name, half, instruction, load.passes) for name in instruction.writes for half in (0, 1)]
 
-    def _of_halves(self, name: str, load: Instruction, passes: tuple[Pass, ...]) -> list[Use]:
-        """Empty unless the register's one reader takes it apart."""
-        match self._flow.readers.get(name, ()):
-            case [reader] if reader.opcode == "mov" and len(reader.writes) == 2 and reader.types[-1].bits == 32:
-                is_later = self._flow.position[reader] > self._flow.position[load]
-                if is_later and load.types[-1].bits == 32:
-                    return [self._of_register(half, reader, passes) for half in reader.writes]
-        return []
+    def _of_half(self, name: str, half: int, load: Instruction, passes: tuple[Pass, ...]) -> Use:
+        uses = []
+        for reader in self._flow.readers.get(name, ()):
+            is_later = self._flow.position[reader] > self._flow.position[load]
+            parts = getattr(reader.operands[0], "items", ()) if reader.mnemonic == "mov.b32" and is_later else ()
+            if len(parts) == 2:
+                uses += [self._of_register(it, reader, passes) for it in registers_in(parts[half])]
+            elif half == 0 or reader.mnemonic != "cvt.u16.u32":
+                uses.append(self._by_reader(reader, name, load, passes))
+        return _either(uses)
 
     def _downstream(self, first: Instruction) -> set[Instruction]:
         found, pending = {first}, [first]
@@ -90,19 +91,18 @@ class Uses:
         return found
 
     def _of_register(self, name: str, writer: Instruction, passes: tuple[Pass, ...]) -> Use:
-        uses = []
-        for reader in self._flow.readers.get(name, ()):
-            steps = [
-                it
-                for it in self._steps[reader]
-                if all(a == b or a.loop != b.loop for a, b in zip(it.passes, passes, strict=False))
-            ]
-            if self._flow.position[reader] <= self._flow.position[writer] or len(steps) > 1:
-                # The reader belongs to a later iteration, whose conditions are not those of this one.
-                uses.append(_UNKNOWN)
-            elif steps:
-                uses.append(self._by(steps[0], name, passes))
-        return _either(uses)
+        return _either(self._by_reader(it, name, writer, passes) for it in self._flow.readers.get(name, ()))
+
+    def _by_reader(self, reader: Instruction, name: str, writer: Instruction, passes: tuple[Pass, ...]) -> Use:
+        steps = [
+            it
+            for it in self._steps[reader]
+            if all(a == b or a.loop != b.loop for a, b in zip(it.passes, passes, strict=False))
+        ]
+        if self._flow.position[reader] <= self._flow.position[writer] or len(steps) > 1:
+            # The reader belongs to a later iteration, whose conditions are not those of this one.
+            return _UNKNOWN
+        return self._by(steps[0], name, passes) if steps else Use(FALSE, FALSE)
 
     def _by(self, step: Step, name: str, passes: tuple[Pass, ...]) -> Use:
         reader, path = step.instruction, machine(step.path)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernellib import audit
 from tests.audit.analysis.launching import blamed_text
@@ -296,3 +297,53 @@ def test_a_pipelined_load_is_followed_through_shared_memory(run_case, n_warps, d
 
     run = run_case(case, outcome)
     assert outcome == "clean" or "scores[0, 0, 1]" in only_fault(run).message
+
+
+@triton.jit
+def fill_sequences(out, starts, SKIPS_LAST: tl.constexpr):
+    first, end = tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)
+    for start in range(first, end - SKIPS_LAST, 16):
+        rows = start + tl.arange(0, 16)[:, None]
+        tl.store(out + rows * 32 + tl.arange(0, 32)[None, :], 1.0, rows < end)
+
+
+@pytest.mark.parametrize(("skips_last", "outcome"), [(0, "clean"), (1, "fault")])
+def test_sequences_of_known_lengths(run_case, skips_last, outcome):
+    def case():
+        x = empty(70_000, 32)
+        fill_sequences[(4,)](x, ints([0, 5, 5, 1030, 70_000]), skips_last)
+        read(x)
+
+    run = run_case(case, outcome)
+    assert outcome == "clean" or "x[1029, 0]" in only_fault(run).message
+
+
+@triton.jit
+def fill_boxes(tiles):
+    tiles.store([tl.program_id(0) * 32, tl.program_id(1) * 64], tl.full([32, 64], 1.0, tl.float32))
+
+
+@pytest.mark.parametrize(("n_columns", "outcome"), [(4, "clean"), (3, "fault")])
+def test_a_tiled_copy_writes_its_clipped_box(run_case, n_columns, outcome):
+    def case():
+        x = empty(1000, 200)
+        fill_boxes[(32, n_columns)](TensorDescriptor.from_tensor(x, [32, 64]))
+        read(x)
+
+    run_case(case, outcome)
+
+
+GRID_STRIDE = """
+__global__ void fill(float* x, int n) {
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x) x[i] = 1;
+}
+"""
+
+
+@pytest.mark.parametrize(("n_missing", "outcome"), [(0, "clean"), (1, "fault")])
+def test_a_loop_over_the_grid(run_case, n_missing, outcome):
+    def case(n=50_000_017):
+        audit.cuda_kernel(GRID_STRIDE, "fill")(132, 256, x := empty(n), n - n_missing)
+        read(x)
+
+    run_case(case, outcome)
