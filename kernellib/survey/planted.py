@@ -45,11 +45,6 @@ class _WithoutMasks(ast.NodeTransformer):
         return None if keyword.arg in ("mask", "other") else keyword
 
 
-class _WithoutBarriers(ast.NodeTransformer):
-    def visit_Expr(self, statement: ast.Expr) -> ast.AST:
-        return ast.Pass() if ast.unparse(statement) == "tl.debug_barrier()" else statement
-
-
 class _WithoutAtomics(ast.NodeTransformer):
     def visit_Attribute(self, name: ast.Attribute) -> ast.AST:
         return ast.Attribute(name.value, "store") if name.attr == "atomic_add" else name
@@ -72,7 +67,7 @@ class _WithoutIndex(ast.NodeTransformer):
 
 
 _OF_ADDRESSES = {"cast": _WithoutCasts, "mask": _WithoutMasks}
-_REMOVERS = _OF_ADDRESSES | {"barrier": _WithoutBarriers, "atomic": _WithoutAtomics, "rounding": _WithoutRounding}
+_REMOVERS = _OF_ADDRESSES | {"atomic": _WithoutAtomics, "rounding": _WithoutRounding}
 
 
 def edits_of(place: dict[str, Any]) -> list[tuple[str, int]]:

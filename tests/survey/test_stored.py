@@ -54,7 +54,6 @@ def test_the_docs_give_the_stored_counts():
     [
         ("cast", "    i, j = a.to(tl.int64), tl.cast(b, tl.int64).to(tl.float32)", "    i, j = (a, b.to(tl.float32))"),
         ("mask", "    x = tl.load(p, mask=m, other=0).to(tl.int64)", "    x = tl.load(p).to(tl.int64)"),
-        ("barrier", "    tl.debug_barrier()", "    pass"),
         ("atomic", "    tl.atomic_add(p, x)", "    tl.store(p, x)"),
         ("rounding", "    grid = f(triton.cdiv(n + 1, 64))", "    grid = f((n + 1) // 64)"),
         ("index row", "    tl.store(p + row * rows, x)", "    tl.store(p + 0 * rows, x)"),

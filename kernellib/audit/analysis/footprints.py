@@ -100,7 +100,8 @@ class _Mask:
         bounds, others = {}, []
         for literal in (literal for literal in conjuncts(live) if not literal.is_per_thread):
             common, own = (inequality(literal) or ZERO).split(lambda atom, _: atom.op != "table")
-            if common is ZERO or common in bounds or common.uses & THREAD or not varying.isdisjoint(atoms_in([common])):
+            is_plain = not common.uses & THREAD and common.within(-_LARGEST_CONSTANT, _LARGEST_CONSTANT)
+            if common is ZERO or common in bounds or not is_plain or not varying.isdisjoint(atoms_in([common])):
                 others.append(literal)
             else:
                 bounds[common] = own
@@ -140,9 +141,7 @@ def _merged(parts: Sequence[tuple[Member, _Mask]], n_threads: int) -> Footprint 
             _column([mask.bounds.get(common, ZERO - common.low) for mask in masks], n_threads), -common.low
         )
         for common in dict.fromkeys(common for mask in masks for common in mask.bounds)
-        if common.within(-_LARGEST_CONSTANT, _LARGEST_CONSTANT)
     }
-    # A bound that is left out only adds lanes. A counterexample is checked against the instructions themselves.
     unmasked = _column([mask.threads for mask in masks], n_threads) != 0
     for common, column in bounds.items():
         unmasked &= column >= -common.high

@@ -36,7 +36,8 @@ class Lattice:
 
     def fitted(self, column: np.ndarray) -> Expr:
         """The column as an expression of the digits: linear in each one that allows it, and a lookup in the rest."""
-        values, total, irregular = np.asarray(column[self._grid]), ZERO, []
+        values, total = np.asarray(column[self._grid]), ZERO
+        irregular: list[Atom] = []
         for digit in self.digits:
             axis = len(irregular)
             steps = np.diff(values, axis=axis)

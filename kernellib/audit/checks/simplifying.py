@@ -55,6 +55,17 @@ class Simplifier:
                 return live, tuple(map(clean, exprs))
             live = cleaned
 
+    def drop_impossible_casts(self, given: Expr, expr: Expr) -> Expr:
+        """Drop each cast that changes nothing where `given` holds. An equation cannot be taken apart inside one."""
+
+        def replace(atom: Atom, args: Arguments) -> Expr:
+            ways = (at_least(args[0], atom.data.high + 1), less(args[0], atom.data.low)) if atom.op == "cast" else ()
+            fits = ways and all(self._solver.refutes_quickly(all_of([given, way])) for way in ways)
+            return args[0] if fits else rebuild(atom, args)
+
+        has_casts = any(atom.op == "cast" for atom, _ in expr.terms)
+        return Rewrite(replace, lambda atom: bool(atom.args))(expr) if has_casts else expr
+
     def _cleaner(self, given: Expr) -> Rewrite:
         def replace(atom: Atom, args: Arguments) -> Expr:
             if atom.op == "wrap" and not args[0].uses & WRAP:

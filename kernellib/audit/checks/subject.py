@@ -51,6 +51,7 @@ class View:
         """The access as the GPU makes it. A tiled copy gets a symbol for each axis of its box."""
         simplified = self.simplifier.simplify(access).as_executed()
         offset, live = simplified.offset + (access.tensor.address - access.tensor.storage.address), simplified.runs
+        offset = self.simplifier.drop_impossible_casts(live, offset)
         if access.box is not None:
             offset += machine(access.box.first)
             for axis, (count, stride) in enumerate(access.box.axes):
@@ -83,7 +84,7 @@ class Subject:
     def instrumented(self, *, follows_floats: bool = False) -> View:
         """Its accesses have their moments, and it has the accesses to shared memory too."""
         options = replace(self.main.options, unrolled=frozenset(), instrumented=True, follows_floats=follows_floats)
-        return self._view(options)
+        return self._view(replace(options, for_uses=follows_floats))
 
     def for_uses(self) -> View:
         """Tells which loaded values are used, at less cost than a view that follows floats."""

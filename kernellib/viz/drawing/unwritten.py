@@ -72,4 +72,4 @@ def _meets(region: Region, offsets: np.ndarray, itemsize: int) -> np.ndarray:
             indices, places = np.divmod(places, stride)
             is_inside &= indices < size
         found[near] |= is_inside & (places < box.length)
-    return found.reshape(-1, itemsize).any(-1)
+    return np.asarray(found.reshape(-1, itemsize).any(-1))

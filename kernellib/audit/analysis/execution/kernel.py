@@ -24,7 +24,7 @@ def execute(launch: Launch, options: Options, deadline: float) -> Execution:
     constants = LaunchConstants(launch, module, kernel)
     if options.instrumented:
         constants.checks_shared_memory |= options.for_uses
-        shared, marks_all = constants.checks_shared_memory, options.follows_floats or options.for_uses
+        shared, marks_all = constants.checks_shared_memory, options.for_uses
         kernel = instrumented(kernel, constants.n_threads, shared=shared, every_instruction=marks_all)
     flow = control_flow(kernel)
     slice_ = address_slice(flow, options.followed_stores, options.follows_floats)

@@ -26,7 +26,7 @@ _texts: dict[str, str] = {}
 def launch(
     kernel: NativeKernel, grid: Dimensions, block: Dimensions, arguments: Sequence[Any], shared_bytes: int
 ) -> None:
-    most = torch.cuda.get_device_properties().shared_memory_per_block_optin
+    most = torch.cuda.get_device_properties().shared_memory_per_block_optin  # type: ignore[attr-defined]
     if not 0 <= (shared_bytes := operator.index(shared_bytes)) <= most:
         raise ValueError(f"shared_bytes is {shared_bytes:,}, but a block on this card can have 0 to {most:,} bytes")
     file, ptx, symbol = kernel.file or _file_for(kernel), kernel.text, kernel.name

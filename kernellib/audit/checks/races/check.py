@@ -31,7 +31,8 @@ def check(subject: Subject) -> Iterator[Remark]:
 
 
 def _check_scope(subject: Subject, scope: Scope) -> Iterator[Remark]:
-    launch, pairs = subject.launch, None
+    launch = subject.launch
+    pairs: set[Pair] | None = None
     if scope.same_program and (pipeline := ordering.pipeline(subject.main)) is not None:
         yield gap(launch, pipeline, "the threads of a block may race: the order that mbarriers give is not modelled")
         return
@@ -40,8 +41,10 @@ def _check_scope(subject: Subject, scope: Scope) -> Iterator[Remark]:
         pairs = set()
         for pair, first, second in Pairs(subject.main, scope).among(None, pairs):
             outcome = meet(subject.main, first, second, _unordered(subject.main, scope, first, second), quick=True)
-            pairs |= set() if outcome.refuted else {pair}
-            yield from _assumptions(subject.main, first, outcome) if outcome.refuted else ()
+            if outcome.refuted:
+                yield from _assumptions(subject.main, first, outcome)
+            else:
+                pairs.add(pair)
         if not pairs:
             return
     view, left_open = subject.instrumented() if scope.same_program else subject.main, set[Pair]()

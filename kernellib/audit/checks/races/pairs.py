@@ -10,7 +10,7 @@ from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.explain.sites import Site, site_of
 from kernellib.audit.analysis.footprints import Member
 from kernellib.audit.analysis.symbolic.expression import ZERO, Expr, constant, table
-from kernellib.audit.analysis.symbolic.logic import all_of
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of
 from kernellib.audit.checks.races import ordering, values
 from kernellib.audit.checks.races.sides import Side
 from kernellib.audit.checks.subject import View
@@ -80,8 +80,10 @@ class Pairs:
         if not view.options.follows_floats:
             return replace(member, extras=(thread, position))
         if access.operation == "load":
-            use = view.uses.of(access)
-            member = replace(member, live=all_of([member.live, use.certain if certain else use.possible]))
+            is_copy = access.instruction.opcode == "cp" and not self._scope.shared
+            uses = view.copied_uses.of_parts(access) if is_copy else [view.uses.of(access)]
+            is_used = all_of(it.certain for it in uses) if certain else any_of(it.possible for it in uses)
+            member = replace(member, live=all_of([member.live, is_used]))
         return replace(member, extras=(thread, position, *values.stored_values(view, access)))
 
 

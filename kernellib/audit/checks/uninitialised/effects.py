@@ -35,7 +35,7 @@ def with_written_bytes(view: View, writes: tuple[Write, ...]) -> tuple[Write, ..
 
 def _written(memory: Memory, changed: set[str]) -> Written:
     """A formula is of no use if the launch changes the integers that it depends on."""
-    surely = regions.at_most([box for store in memory.exact_stores for box in memory.touched_by(store).surely])
+    surely = regions.at_most([box for store in memory.stores for box in memory.touched_by(store).surely])
     if surely == regions.span(0, memory.nbytes):
         return Written.exactly(surely)
     possibly = regions.at_least([box for store in memory.stores for box in memory.touched_by(store).possibly])
@@ -46,7 +46,7 @@ def _written(memory: Memory, changed: set[str]) -> Written:
     for store in memory.stores:
         if not (beyond := regions.left_over(memory.touched_by(store).possibly, surely)):
             continue
-        formula = formula_of(Store(store.offset, store.nbytes, store.live)) if store in memory.exact_stores else None
+        formula = formula_of(Store(store.offset, store.nbytes, store.live))
         if formula is not None and changed.isdisjoint(it.tensor for it in formula.sources):
             formulas.append(formula)
         else:
@@ -56,7 +56,7 @@ def _written(memory: Memory, changed: set[str]) -> Written:
 
 def _is_always_written(memory: Memory, box: StridedBox) -> bool:
     """Stores that each depend on data may together write everything, as when both sides of a branch do."""
-    unit = common_unit(memory.exact_stores, (box,))
+    unit = common_unit(memory.stores, (box,))
     axes = [(stride, size) for stride, size in ((unit, box.length // unit), *box.axes) if size > 1]
     address = sum((symbol("place", 0, size - 1).expr * stride for stride, size in axes), ZERO) + box.start
-    return memory.view.solver.refutes(all_of(negate(writes_to(it, address, {}, {})) for it in memory.exact_stores))
+    return memory.view.solver.refutes(all_of(negate(writes_to(it, address, {}, {})) for it in memory.stores))

@@ -12,14 +12,11 @@ from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.footprints import Footprint, Member
 from kernellib.audit.analysis.proof.evaluation import variables_in
 from kernellib.audit.analysis.symbolic.expression import THREAD, Atom, Expr, constant, remembered
-from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, inequality, less
+from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, less
 from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.checks.subject import View
 from kernellib.audit.model.regions import Touched
 from kernellib.audit.model.written import Written
-
-# A footprint leaves out a bound beyond this, and so has more lanes than its instructions.
-_LARGEST_BOUND = 1 << 61
 
 
 def reads(access: MemoryAccess) -> bool:
@@ -50,10 +47,6 @@ class Memory:
     @cached_property
     def stores(self) -> list[Footprint]:
         return self.view.footprints(map(self.view.member, filter(stores, self.accesses)), self.turns.get)
-
-    @cached_property
-    def exact_stores(self) -> list[Footprint]:
-        return [store for store in self.stores if all(map(_keeps_its_mask, store.members))]
 
     @cached_property
     def earlier_stores(self) -> list[Store]:
@@ -105,11 +98,6 @@ class Memory:
 
 def _path_of_block(access: MemoryAccess) -> Expr:
     return machine(all_of(part for part in conjuncts(access.path) if not part.uses & THREAD))
-
-
-def _keeps_its_mask(member: Member) -> bool:
-    slacks = filter(None, map(inequality, conjuncts(member.live)))
-    return all(slack.within(-_LARGEST_BOUND, _LARGEST_BOUND) for slack in slacks)
 
 
 def memories(view: View, *, shared: bool) -> Iterator[Memory]:

@@ -44,7 +44,7 @@ class Reading:
         """The bytes that it may read, less those that boxes alone show to be written."""
         memory, load = self.memory, self.load
         left = regions.left_over(memory.touched_by(load).possibly, memory.before.surely)
-        earlier = [store for store in memory.exact_stores if memory.precedes(store, load)] if left else []
+        earlier = [store for store in memory.stores if memory.precedes(store, load)] if left else []
         return regions.left_over(left, [box for store in earlier for box in self._surely_written_by(store)])
 
     def _surely_written_by(self, store: Footprint) -> Region:
@@ -97,7 +97,7 @@ class Reading:
     @cached_property
     def _nearby_stores(self) -> list[Footprint]:
         low, high = self.doubtful[0].start, max(box.end for box in self.doubtful)
-        stores = (it for it in self.memory.exact_stores if it not in self.memory.unpredictable)
+        stores = (it for it in self.memory.stores if it not in self.memory.unpredictable)
         return [it for it in stores if it.offset.low < high and low < it.offset.high + it.nbytes.high]
 
     def _in_earlier_iterations(self, store: Footprint) -> Iterator[Expr]:
