@@ -72,5 +72,5 @@ def test_any_table_lengths_and_offsets_with_a_100_gb_cache(run_case, backend, to
             query = empty(batch * tokens, 64, head_size)
             flash_attn_varlen_func(query, keys, values, tokens, **indices, **options, return_softmax_lse=True)
 
-    # With any offsets at all, two requests may have the same rows of the output.
-    assert len(run_case(case, skip=BEYOND_A_PIPELINE if backend == "cute" else ("race",)).launches) == 2
+    # With any offsets at all, two requests may have the same rows, and it is not known which splits are written.
+    assert len(run_case(case, skip=BEYOND_A_PIPELINE).launches) == 2

@@ -111,19 +111,20 @@ def _with_remarks(
     try:
         for remark in check(subject):
             remarks += [remark] * (remark not in remarks)
-            if subject.quick and isinstance(remark, Finding):
+            if subject.quick and isinstance(remark, Finding) and remark.severity == "fault":
                 break
     except TimeoutError:
         remarks.append(gap(subject.launch, None, "the time limit ran out"))
     except TooComplexError:
         remarks.append(gap(subject.launch, None, "an address is too complex to be compared with another"))
-    faults = tuple(it for it in remarks if isinstance(it, Finding))
+    findings = [*result.findings, *(it for it in remarks if isinstance(it, Finding))]
     gaps = {replace(it, checks=()): it.checks for it in result.gaps}
     gaps |= {it: (*gaps.get(it, ()), name) for it in remarks if isinstance(it, Gap)}
-    is_proved = all(isinstance(it, Assumption) for it in remarks) and (name in _LATER or name in result.proved)
+    is_open = any(isinstance(it, Gap) or (isinstance(it, Finding) and it.severity == "fault") for it in remarks)
+    is_proved = not is_open and (name in _LATER or name in result.proved)
     return replace(
         result,
-        findings=(*result.faults, *faults, *(it for it in result.findings if it.severity != "fault")),
+        findings=tuple(sorted(findings, key=lambda it: it.severity != "fault")),
         gaps=tuple(replace(it, checks=checks) for it, checks in gaps.items()),
         assumptions=(*result.assumptions, *(it for it in remarks if isinstance(it, Assumption))),
         proved=result.proved | {name} if is_proved else result.proved - {name},

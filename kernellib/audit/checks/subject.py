@@ -23,7 +23,7 @@ from kernellib.audit.checks.simplifying import Simplifier
 from kernellib.audit.model.findings import Assumption, Finding, Gap
 from kernellib.audit.model.records import Launch
 
-# What a check of the whole launch yields. It has proved the launch if it ends without a finding or a gap.
+# What a check of the whole launch yields. It has proved the launch if it ends without a fault or a gap.
 Remark = Finding | Gap | Assumption
 
 

@@ -124,6 +124,12 @@ def test_two_tensors_of_random_slots_are_assumed_to_share_no_value():
     first_fault(launch(move_rows, 2, tensor(3200), known([0, 1]), known([1, 2])), "race")
 
 
+@pytest.mark.parametrize(("low", "high", "warns"), [(0, 2, True), (0, 3, False), (-1, 1, False)])
+def test_more_indices_than_values_get_a_warning(low, high, warns):
+    findings = assert_clean(scatter(ranged(4, low, high))).findings
+    assert any(it.kind == "repeated-index" for it in findings) == warns
+
+
 def test_a_known_duplicate_is_a_fault():
     race = first_fault(scatter(known([7, 3, 2, 3])), "race").race
     assert {race.first.witness.program[0], race.second.witness.program[0]} == {1, 3}

@@ -141,6 +141,15 @@ def test_an_array_that_is_declared_with_too_little_alignment_is_an_assumption(ru
     assert "multiple of 16 bytes" in run_case(case(body)).assumptions[0].statement
 
 
+def test_an_accumulator_from_torch_empty_is_an_assumption(run_case):
+    def add_up(allocate):
+        kernel = audit.cuda_kernel("__global__ void k(float* total) { atomicAdd(total, 1.0f); }", "k")
+        kernel(2, 32, allocate(1, device="cuda"))
+
+    assert "needs torch.zeros" in run_case(lambda: add_up(torch.empty)).assumptions[0].statement
+    assert not run_case(lambda: add_up(torch.zeros)).assumptions
+
+
 def test_a_barrier_that_is_not_modelled_never_gives_a_fault(run_case):
     wait = 'asm volatile("bar.sync %0, 64;" :: "r"(1 + t / 64) : "memory")'
     run = run_case(case(filled(EXCHANGE, WAIT=wait, PARTNER=32)), "undecided")

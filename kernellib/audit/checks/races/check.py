@@ -6,7 +6,7 @@ with nothing to order it needs the values, to tell whether a loaded one is used 
 
 from collections.abc import Iterator
 
-from kernellib.audit.analysis.explain.explainer import gap, location_of, why_unproved
+from kernellib.audit.analysis.explain.explainer import gap, why_unproved
 from kernellib.audit.analysis.proof.equations import Outcome
 from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, negate
@@ -15,7 +15,7 @@ from kernellib.audit.checks.races.meeting import lanes_of, meet
 from kernellib.audit.checks.races.pairs import Pair, Pairs, Scope
 from kernellib.audit.checks.races.sides import Side
 from kernellib.audit.checks.subject import Remark, Subject, View
-from kernellib.audit.model.findings import Assumption, Finding, Gap
+from kernellib.audit.model.findings import Finding, Gap
 from kernellib.audit.ptx.dataflow import dataflow
 
 # Up to this many instructions, following the values takes well under a second.
@@ -62,7 +62,9 @@ def _check_scope(subject: Subject, scope: Scope) -> Iterator[Remark]:
         return
     view = subject.instrumented(follows_floats=True)
     remarks = list(_judge(view, scope, left_open))
-    is_undecided = any(isinstance(it, Gap) for it in remarks) and not any(isinstance(it, Finding) for it in remarks)
+    is_undecided = any(isinstance(it, Gap) for it in remarks) and not any(
+        isinstance(it, Finding) and it.race for it in remarks
+    )
     if is_undecided and not launch.compiler_manages_shared_memory and (finer := subject.unrolled(view)):
         view, remarks = finer, list(_judge(finer, scope, left_open))
     yield from remarks
@@ -127,8 +129,6 @@ def _unordered(view: View, scope: Scope, first: Side, second: Side) -> Expr:
     return ordering.in_different_programs(view, second)
 
 
-def _assumptions(view: View, side: Side, outcome: Outcome) -> Iterator[Assumption]:
-    source = location_of(side.access.instruction, view.launch).source
-    for name in sorted(" and ".join(sorted(names)) for names in outcome.distinct):
-        statement = f"The values of {name} are distinct. Two that are equal would race on {side.access.tensor.name}."
-        yield Assumption(view.launch.kernel, source.file, source.line, statement)
+def _assumptions(view: View, side: Side, outcome: Outcome) -> Iterator[Remark]:
+    for names in sorted(map(sorted, outcome.distinct)):
+        yield from wording.distinct(view.launch, side.access, names)

@@ -1,5 +1,8 @@
 """Describes a race, or why one could not be ruled out."""
 
+import math
+from collections.abc import Iterator
+
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE
 from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.explain.explainer import VERBS, location_of, name_of
@@ -7,7 +10,7 @@ from kernellib.audit.checks.races.meeting import Lane
 from kernellib.audit.checks.races.ordering import is_asynchronous
 from kernellib.audit.checks.subject import View
 from kernellib.audit.model.cells import short_place
-from kernellib.audit.model.findings import Finding, Race, RacingAccess
+from kernellib.audit.model.findings import Assumption, Finding, Race, RacingAccess
 from kernellib.audit.model.records import Launch
 from kernellib.audit.ptx.syntax import Instruction
 
@@ -27,6 +30,27 @@ def perhaps_harmless(first: MemoryAccess, second: MemoryAccess) -> str:
     if "load" in (first.operation, second.operation):
         return "they meet with nothing to order them, but the loaded value may be discarded"
     return "they meet with nothing to order them, but they may store the same value"
+
+
+def distinct(launch: Launch, store: MemoryAccess, names: list[str]) -> Iterator[Assumption | Finding]:
+    """A search starts at sizes too small for its indices to differ, so an assumption that cannot hold is no fault."""
+    source, target = location_of(store.instruction, launch).source, store.tensor.name
+    statement = f"The values of {' and '.join(names)} are distinct. Two that are equal would race on {target}."
+    yield Assumption(launch.kernel, source.file, source.line, statement)
+    for index in (it for it in launch.tensors if [it.name] == names):
+        values, n_elements = index.storage.values, math.prod(index.shape)
+        # A negative index is padding, which may repeat.
+        if (
+            values
+            and values.low >= 0
+            and n_elements > (n_values := (values.high - values.low) // max(values.step, 1) + 1)
+        ):
+            message = (
+                f"The {name_of(store)} races unless the values of {index.name} are distinct, "
+                f"but it has {n_elements:,} elements and only {n_values:,} possible values."
+            )
+            advice = "If indices may repeat, use an atomic. If they may not, draw them with randperm."
+            yield Finding("repeated-index", launch.kernel, source.file, source.line, message, advice)
 
 
 def _place(instruction: Instruction, launch: Launch) -> str:

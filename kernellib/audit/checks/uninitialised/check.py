@@ -20,6 +20,9 @@ from kernellib.audit.model.findings import Finding, Gap
 
 
 def check(subject: Subject) -> Iterator[Remark]:
+    for memory in memories(subject.main, shared=False):
+        if memory.accesses[0].operation == "atomic" and memory.is_input:
+            yield wording.accumulator(subject.main, memory.accesses[0])
     yield from _check_space(subject, subject.main, shared=False)
     if not subject.launch.compiler_manages_shared_memory:
         view = subject.instrumented()

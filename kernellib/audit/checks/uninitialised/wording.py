@@ -18,6 +18,15 @@ def assumption(view: View, load: MemoryAccess, index: str) -> Assumption:
     return Assumption(view.launch.kernel, source.file, source.line, statement)
 
 
+def accumulator(view: View, update: MemoryAccess) -> Assumption:
+    source = location_of(update.instruction, view.launch).source
+    statement = (
+        f"{update.tensor.name} is an input that already holds values. It comes from torch.empty, and this atomic "
+        "update is its first use: if it is an accumulator, it needs torch.zeros."
+    )
+    return Assumption(view.launch.kernel, source.file, source.line, statement)
+
+
 def unproved(memory: Memory, load: MemoryAccess, found: UnwrittenRead | None) -> Gap:
     if found is not None:
         reason = f"reads {_place(memory, found)}, which nothing wrote, but the value may be discarded"
