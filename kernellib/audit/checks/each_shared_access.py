@@ -21,7 +21,7 @@ def settle(subject: Subject, obligations_of: Obligations) -> Iterator[Remark]:
     if remarks and all(isinstance(it, Gap) for it in remarks) and (finer := subject.unrolled(view)):
         view, remarks = finer, list(_remarks(finer, obligations_of))
     yield from remarks
-    yield from subject.gaps_in_shared_memory(view)
+    yield from subject.gaps_in_shared_memory(view, of_places_only=True)
 
 
 def _remarks(view: View, obligations_of: Obligations) -> Iterator[Remark]:

@@ -117,11 +117,11 @@ class Subject:
         obstacles = [it for it in execution.obstacles if it.instruction not in settled or view.options.unrolled]
         return gaps + [gap(self.launch, it.instruction, it.reason) for it in obstacles if not refutes(machine(it.path))]
 
-    def gaps_in_shared_memory(self, view: View) -> list[Gap]:
+    def gaps_in_shared_memory(self, view: View, *, of_places_only: bool = False) -> list[Gap]:
         """As `gaps_in`, and the accesses to shared memory that are not modelled."""
         unmodelled = {
             gap(self.launch, it.instruction, it.reason): None
             for it in view.execution.shared_obstacles
-            if not view.solver.refutes_quickly(machine(it.path))
+            if not (of_places_only and it.is_remote) and not view.solver.refutes_quickly(machine(it.path))
         }
         return [*self.gaps_in(view), *unmodelled]

@@ -129,12 +129,25 @@ def _mov(state: State, instruction: Instruction) -> None:
         state.assign(instruction, destination, Value(part, instruction, (whole,)))
 
 
-def _cvta(state: State, instruction: Instruction) -> None:
+def _cvta(state: State, instruction: Instruction) -> bool:
+    if "shared::cluster" in instruction.modifiers and state.constants.has_clusters:
+        # A generic access would not say that it may be in another block.
+        return False
     (source,) = _sources(state, instruction, 1)
     expr = source.expr
     if instruction.spaces[:1] not in (("global",), ("const",), ()):
         expr += window(instruction.spaces[0]) * (-1 if "to" in instruction.modifiers else 1)
     state.assign(instruction, instruction.operands[0], Value(expr, None, (source,)))
+    return True
+
+
+def _mapa(state: State, instruction: Instruction) -> bool:
+    """All blocks of a cluster have the same arrays. An access to such an address says itself that it may be remote."""
+    if "shared::cluster" not in instruction.modifiers:
+        return False
+    (source,) = _sources(state, instruction, 1)
+    state.assign(instruction, instruction.operands[0], Value(source.expr, None, (source,)))
+    return True
 
 
 def _selp(state: State, instruction: Instruction) -> None:
@@ -263,6 +276,7 @@ _HANDLERS: dict[str, Callable[[State, Instruction], bool | None]] = {
     **dict.fromkeys(integers.SEMANTICS, _arithmetic),
     "mov": _mov,
     "cvta": _cvta,
+    "mapa": _mapa,
     "selp": _selp,
     "setp": _setp,
     "shfl": _shfl,

@@ -48,11 +48,11 @@ def _record_shared(state: State, instruction: Instruction, predicate: Value, siz
     if not is_named and (instruction.spaces or not instruction.addresses):
         return
     parts = _parts(state, instruction, sizes)
-    remote = "shared::cluster" in instruction.modifiers and state.constants.has_clusters
-    if is_named and (not parts or remote):
-        what = "an access to another block's shared memory" if parts else f"the shared memory of {instruction.mnemonic}"
-        _obstruct(state, instruction, predicate.expr, f"{what} is not modelled")
-        return
+    if is_named and not parts:
+        _obstruct(state, instruction, predicate.expr, f"the shared memory of {instruction.mnemonic} is not modelled")
+    elif "shared::cluster" in instruction.modifiers and state.constants.has_clusters:
+        reason = "which block's shared memory this touches, and when, is not modelled"
+        _obstruct(state, instruction, predicate.expr, reason, is_remote=True)
     for operand, operation, nbytes, alignment, lanes in parts:
         address = state.value(operand, instruction)
         mask = Value(all_of([predicate.expr, lanes]), None, (predicate,))
@@ -74,9 +74,9 @@ def _parts(
 ) -> list[tuple[Address, Operation, Expr, int, Expr]]:
     """The address, operation, size, alignment and lanes of each access that it may make to shared memory."""
     opcode, modifiers, addresses = instruction.opcode, instruction.modifiers, instruction.addresses
-    if opcode in _OPERATIONS and "async" not in modifiers and instruction.types:
+    if opcode in _OPERATIONS and instruction.types:
         nbytes = instruction.types[-1].bits // 8 * instruction.vector_length
-        return [(addresses[0], _OPERATIONS[opcode], constant(nbytes), nbytes, TRUE)]
+        return [(addresses[0], _OPERATIONS[opcode], constant(nbytes), nbytes, TRUE), *map(_signal, addresses[1:])]
     if opcode == "mbarrier" or instruction.mnemonic.startswith("cp.async.mbarrier"):
         operation: Operation = "store" if "init" in modifiers else "atomic"
         return [(addresses[0], operation, constant(_MBARRIER_BYTES), _MBARRIER_BYTES, TRUE)]
@@ -93,7 +93,11 @@ def _parts(
     operations: tuple[Operation, Operation] = ("store", "load")
     sides = zip(addresses, operations, instruction.spaces, strict=False)
     copies = [(at, how, size, _BULK_UNIT, nonnegative(size - 1)) for at, how, space in sides if space == "shared"]
-    return copies + [(at, "atomic", constant(_MBARRIER_BYTES), _MBARRIER_BYTES, TRUE) for at in addresses[2:]]
+    return [*copies, *map(_signal, addresses[2:])]
+
+
+def _signal(mbarrier: Address) -> tuple[Address, Operation, Expr, int, Expr]:
+    return mbarrier, "atomic", constant(_MBARRIER_BYTES), _MBARRIER_BYTES, TRUE
 
 
 def _stored(state: State, instruction: Instruction) -> tuple[Expr, ...] | None:
@@ -130,5 +134,6 @@ def _starts(state: State, address: Value) -> set[int]:
     return found
 
 
-def _obstruct(state: State, instruction: Instruction, condition: Expr, reason: str) -> None:
-    state.result.shared_obstacles.append(Obstacle(instruction, all_of([state.path, condition]), reason, may_write=True))
+def _obstruct(state: State, instruction: Instruction, condition: Expr, reason: str, *, is_remote: bool = False) -> None:
+    path = all_of([state.path, condition])
+    state.result.shared_obstacles.append(Obstacle(instruction, path, reason, may_write=True, is_remote=is_remote))

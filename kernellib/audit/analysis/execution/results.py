@@ -143,6 +143,8 @@ class Obstacle:
     path: Expr
     reason: str
     may_write: bool
+    # True of an access to another block's shared memory: its place in that block's arrays is known, and no more.
+    is_remote: bool = False
 
 
 @dataclass(frozen=True, eq=False)
