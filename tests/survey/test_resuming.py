@@ -194,6 +194,5 @@ def test_misspelt_functions_are_refused_before_any_case_runs(folder):
 
 
 def test_a_result_of_the_first_release_still_shows():
-    result = stored.load("survey_own")
-    result["cases"] = [{key: it for key, it in case.items() if key != "resumed"} for case in result["cases"]]
+    result = json.loads(Path(__file__).with_name("first_release.json").read_text())
     assert str(list(table.render(result))[-1]).startswith(f"{len(result['cases'])} cases:")
