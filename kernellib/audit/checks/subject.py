@@ -81,6 +81,11 @@ class Subject:
         self.launch, self.main, self.quick, self._deadline = main.launch, main, quick, deadline
         self._views: list[View] = []
 
+    def of(self, launch: Launch) -> "Subject":
+        """The subject for a launch that differs from this one only in what is known of its tensors."""
+        options, deadline = self.main.options, self._deadline
+        return Subject(View(launch, options, execute(launch, options, deadline), deadline), deadline, quick=self.quick)
+
     def instrumented(self, *, follows_floats: bool = False) -> View:
         """Its accesses have their moments, and it has the accesses to shared memory too."""
         options = replace(self.main.options, unrolled=frozenset(), instrumented=True, follows_floats=follows_floats)

@@ -95,8 +95,9 @@ def scatter(slots, n_slots=4):
     return launch(scatter_rows, n_slots, tensor(64 * 10_000), tensor(64 * n_slots), slots)
 
 
-def test_random_slots_are_assumed_to_be_distinct():
-    (assumption,) = assert_clean(scatter(ranged(4, -1, 99))).assumptions
+@pytest.mark.parametrize(("low", "high"), [(-1, 99), (0, 0)])
+def test_random_slots_are_assumed_to_be_distinct(low, high):
+    (assumption,) = assert_clean(scatter(ranged(4, low, high))).assumptions
     assert "slots are distinct" in assumption.statement
 
 
@@ -250,3 +251,18 @@ def flattened_tiles(out, x, n_down, n_across, depth):
 
 def test_a_persistent_kernel_with_flattened_loops():
     assert_clean(launch(flattened_tiles, 7, tensor(30 * 11 * 256), tensor(999), 30, 11, 5, num_warps=2))
+
+
+@triton.jit
+def overlapping_rows(out, x, weights, share, n_rows):
+    columns = tl.arange(0, 128)[None, :]
+    for first in range(tl.program_id(0) * share, (tl.program_id(0) + 1) * share, 32):
+        rows = (first + tl.arange(0, 32)).to(tl.int64)[:, None]
+        values = tl.load(x + rows * 128 + columns, rows < n_rows, 0.0).to(tl.float32)
+        gated = tl.sigmoid(values) * tl.load(weights + columns).to(tl.float32)
+        tl.store(out + rows * 128 + columns, gated.to(tl.float16), rows < n_rows)
+
+
+def test_tiles_that_overlap_and_compute_the_same_rows_are_no_fault():
+    halves = [tensor(1056 * 128, "float16") for _ in range(3)]
+    assert not analyse(launch(overlapping_rows, 132, *halves, 8, 1056, num_warps=4)).faults

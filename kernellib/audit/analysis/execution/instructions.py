@@ -7,7 +7,7 @@ from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.comparisons import compare
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
 from kernellib.audit.analysis.execution.paths import choose
-from kernellib.audit.analysis.execution.results import Excuse, Value
+from kernellib.audit.analysis.execution.results import Excuse, PureFunction, Value
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import arithmetic, logic, words
 from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, WRAP, ZERO, Expr, constant, table
@@ -50,7 +50,7 @@ def _from_float(state: State, instruction: Instruction, position: int, register:
     if state.slice.follows_floats and not crosses_threads(instruction):
         sources = (item for operand in instruction.operands[1:] for item in memory.items(operand))
         arguments = tuple(state.value(source, instruction).expr for source in sources)
-        value = state.function_of((instruction.mnemonic, position), arguments, register.bits)
+        value = state.function_of(PureFunction((instruction.mnemonic, position)), arguments, register.bits)
     else:
         value = state.data((instruction, position), register.bits)
     return value if register.bits == 1 else float_bits.noted(value)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from kernellib.audit.analysis.execution import float_bits, warps
 from kernellib.audit.analysis.execution.global_memory import element_word, targets
 from kernellib.audit.analysis.execution.paths import choose
-from kernellib.audit.analysis.execution.results import Box, MemoryAccess, Read, Value
+from kernellib.audit.analysis.execution.results import Box, MemoryAccess, PureFunction, Read, Value
 from kernellib.audit.analysis.execution.shared_memory import ANYTHING
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import words
@@ -139,7 +139,8 @@ def _loaded(
         if "float" in tensor.dtype:
             if state.slice.follows_floats and state.global_memory.is_unchanged(tensor):
                 position = offset + (start + tensor.address - tensor.storage.address)
-                expr = state.function_of((tensor.storage.address, nbytes), (position,), 8 * nbytes)
+                in_memory = PureFunction((tensor.storage.address, nbytes), is_load=True)
+                expr = state.function_of(in_memory, (position,), 8 * nbytes)
             float_bits.noted(expr)
         read = Read(tensor, offset + start, all_of([state.path, condition, mask]), expr)
         value = Value(expr, instruction, (address,), read=read if element_word(tensor) else None)

@@ -50,6 +50,8 @@ class PureFunction:
     """The origin of an unknown value that its arguments determine, such as a sum of two floats."""
 
     name: Hashable
+    # True of a float in memory, whose one argument is its place in the storage.
+    is_load: bool = False
 
 
 # A tensor map's fields, by their name in PTX and their axis.

@@ -92,12 +92,12 @@ class State:
         word = Word(bits or 64, signed=True)
         return self.invent(origin, word.low, word.high)
 
-    def function_of(self, name: Hashable, arguments: tuple[Expr, ...], bits: int) -> Expr:
+    def function_of(self, function: PureFunction, arguments: tuple[Expr, ...], bits: int) -> Expr:
         """A word of which only this is known: it is the same wherever the arguments are."""
         if bits == 1:
-            return nonnegative(unknown(PureFunction(name), arguments, -1, 0))
+            return nonnegative(unknown(function, arguments, -1, 0))
         word = Word(bits or 64, signed=True)
-        return unknown(PureFunction(name), arguments, word.low, word.high)
+        return unknown(function, arguments, word.low, word.high)
 
     def lost(self, origin: Hashable) -> Expr:
         """An integer that could not be followed. It may already have wrapped, so it is not known to fit a word."""

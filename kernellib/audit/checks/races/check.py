@@ -5,6 +5,7 @@ with nothing to order it needs the values, to tell whether a loaded one is used 
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kernellib.audit.analysis.explain.explainer import gap, why_unproved
 from kernellib.audit.analysis.proof.equations import Outcome
@@ -16,6 +17,7 @@ from kernellib.audit.checks.races.pairs import Pair, Pairs, Scope
 from kernellib.audit.checks.races.sides import Side
 from kernellib.audit.checks.subject import Remark, Subject, View
 from kernellib.audit.model.findings import Finding, Gap
+from kernellib.audit.model.records import TensorArgument
 from kernellib.audit.ptx.dataflow import dataflow
 
 # Up to this many instructions, following the values takes well under a second.
@@ -23,11 +25,23 @@ _SMALL_KERNEL = 1500
 
 
 def check(subject: Subject) -> Iterator[Remark]:
+    tensors = tuple(map(_with_room_to_differ, subject.launch.tensors))
+    if any(new is not old for new, old in zip(tensors, subject.launch.tensors, strict=True)):
+        subject = subject.of(replace(subject.launch, tensors=tensors))
     scopes = [Scope(same_program=False, shared=False)] * (subject.launch.grid != (1, 1, 1))
     scopes += [Scope(same_program=True, shared=False)]
     scopes += [Scope(same_program=True, shared=True)] * (not subject.launch.compiler_manages_shared_memory)
     for scope in scopes:
         yield from _check_scope(subject, scope)
+
+
+def _with_room_to_differ(tensor: TensorArgument) -> TensorArgument:
+    """A search starts with a pool of one slot, where random slots are all 0. They are still taken to be distinct."""
+    values = tensor.storage.values
+    if values is None or values.low < values.high or tensor.storage.contents is not None:
+        return tensor
+    wider = replace(values, high=values.low + 1, step=1, attained=False)
+    return replace(tensor, storage=replace(tensor.storage, values=wider))
 
 
 def _check_scope(subject: Subject, scope: Scope) -> Iterator[Remark]:

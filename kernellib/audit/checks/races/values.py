@@ -16,7 +16,7 @@ from kernellib.audit.analysis.symbolic.expression import (
     table,
     unknown,
 )
-from kernellib.audit.analysis.symbolic.logic import all_of, is_zero, negate
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, differs, is_zero, negate
 from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine, substitution
 from kernellib.audit.checks.races.sides import Side
 from kernellib.audit.checks.subject import View
@@ -54,8 +54,13 @@ def are_the_same(view: View, first: Side, second: Side) -> Expr:
 def certainly_differ(view: View, first: Side, second: Side, *, same_program: bool) -> Expr:
     """Given that `are_the_same` fails, a condition under which some data makes the two values differ."""
     is_followed = not any(map(is_opaque, atoms_in((*first.stored, *second.stored))))
-    if is_followed or first.site != second.site:
+    if first.site != second.site:
         return TRUE
+    if is_followed:
+        # The same line may compute one value in two ways, so only other data is evidence of another value.
+        own, others = _loaded_floats(first), _loaded_floats(second)
+        is_new = (all_of(differs(a.args[0], b.args[0]) for b in others if a.data == b.data) for a in own)
+        return any_of(is_new) if own else TRUE
     sources = _sources(view, first, all_possible=False)
     if not same_program:
         # Tiles that overlap often compute the same elements twice, so only the same place of the tile is compared.
@@ -67,6 +72,11 @@ def certainly_differ(view: View, first: Side, second: Side, *, same_program: boo
     )
     # What has crossed threads, as in a reduction, may well be the same in all of them.
     return TRUE if by_thread and not sources.crosses_threads else FALSE
+
+
+def _loaded_floats(side: Side) -> list[Atom]:
+    functions = (atom for atom in atoms_in(side.stored) if isinstance(atom.data, PureFunction))
+    return [atom for atom in functions if atom.data.is_load]
 
 
 class _Comparison:

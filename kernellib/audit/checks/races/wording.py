@@ -40,11 +40,9 @@ def distinct(launch: Launch, store: MemoryAccess, names: list[str]) -> Iterator[
     for index in (it for it in launch.tensors if [it.name] == names):
         values, n_elements = index.storage.values, math.prod(index.shape)
         # A negative index is padding, which may repeat.
-        if (
-            values
-            and values.low >= 0
-            and n_elements > (n_values := (values.high - values.low) // max(values.step, 1) + 1)
-        ):
+        if values is None or not values.attained or values.low < 0:
+            continue
+        if n_elements > (n_values := (values.high - values.low) // max(values.step, 1) + 1):
             message = (
                 f"The {name_of(store)} races unless the values of {index.name} are distinct, "
                 f"but it has {n_elements:,} elements and only {n_values:,} possible values."
