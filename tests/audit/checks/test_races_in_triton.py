@@ -266,3 +266,13 @@ def overlapping_rows(out, x, weights, share, n_rows):
 def test_tiles_that_overlap_and_compute_the_same_rows_are_no_fault():
     halves = [tensor(1056 * 128, "float16") for _ in range(3)]
     assert not analyse(launch(overlapping_rows, 132, *halves, 8, 1056, num_warps=4)).faults
+
+
+@triton.jit
+def scatter_with_a_stride(pool, slots, stride):
+    tl.store(pool + tl.load(slots + tl.program_id(0)) * stride, tl.program_id(0))
+
+
+def test_a_pool_of_one_slot_whose_stride_is_zero():
+    assert assert_clean(launch(scatter_with_a_stride, 4, tensor(1), ranged(4, 0, 0), 0)).assumptions
+    first_fault(launch(scatter_with_a_stride, 4, tensor(9), ranged(4, 0, 8), 0), "race")

@@ -26,13 +26,27 @@ _SMALL_KERNEL = 1500
 
 def check(subject: Subject) -> Iterator[Remark]:
     tensors = tuple(map(_with_room_to_differ, subject.launch.tensors))
-    if any(new is not old for new, old in zip(tensors, subject.launch.tensors, strict=True)):
+    widened = {new.name for new, old in zip(tensors, subject.launch.tensors, strict=True) if new is not old}
+    if widened:
         subject = subject.of(replace(subject.launch, tensors=tensors))
     scopes = [Scope(same_program=False, shared=False)] * (subject.launch.grid != (1, 1, 1))
     scopes += [Scope(same_program=True, shared=False)]
     scopes += [Scope(same_program=True, shared=True)] * (not subject.launch.compiler_manages_shared_memory)
     for scope in scopes:
-        yield from _check_scope(subject, scope)
+        for remark in _check_scope(subject, scope):
+            if isinstance(remark, Finding) and (names := _read_at_two_places(remark) & widened):
+                # A compiler drops the index into a pool of one slot, so no room to differ can help.
+                yield wording.distinct_at(remark, sorted(names))
+            else:
+                yield remark
+
+
+def _read_at_two_places(finding: Finding) -> set[str]:
+    """The tensors of which the two sides of a race have loaded different elements."""
+    if finding.race is None:
+        return set()
+    first, second = finding.race.first.witness.loaded, finding.race.second.witness.loaded
+    return {a.tensor for a in first for b in second if a.tensor == b.tensor and a.element != b.element}
 
 
 def _with_room_to_differ(tensor: TensorArgument) -> TensorArgument:

@@ -58,8 +58,8 @@ def certainly_differ(view: View, first: Side, second: Side, *, same_program: boo
         return TRUE
     if is_followed:
         # The same line may compute one value in two ways, so only other data is evidence of another value.
-        own, others = _loaded_floats(first), _loaded_floats(second)
-        is_new = (all_of(differs(a.args[0], b.args[0]) for b in others if a.data == b.data) for a in own)
+        own, others = _first_floats(first), _first_floats(second)
+        is_new = (all_of(any_of(map(differs, a.args, b.args)) for b in others if a.data == b.data) for a in own)
         return any_of(is_new) if own else TRUE
     sources = _sources(view, first, all_possible=False)
     if not same_program:
@@ -74,9 +74,10 @@ def certainly_differ(view: View, first: Side, second: Side, *, same_program: boo
     return TRUE if by_thread and not sources.crosses_threads else FALSE
 
 
-def _loaded_floats(side: Side) -> list[Atom]:
+def _first_floats(side: Side) -> list[Atom]:
+    """The floats that the value starts from: those that are loaded, and those that are converted from integers."""
     functions = (atom for atom in atoms_in(side.stored) if isinstance(atom.data, PureFunction))
-    return [atom for atom in functions if atom.data.is_load]
+    return [atom for atom in functions if atom.data.is_load or not any(it.uses & INVENTED for it in atom.args)]
 
 
 class _Comparison:

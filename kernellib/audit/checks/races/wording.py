@@ -14,6 +14,8 @@ from kernellib.audit.model.findings import Assumption, Finding, Race, RacingAcce
 from kernellib.audit.model.records import Launch
 from kernellib.audit.ptx.syntax import Instruction
 
+_DISTINCT = "The values of {} are distinct. Two that are equal would race on {}."
+
 
 def unproved(launch: Launch, first: MemoryAccess, second: MemoryAccess, why: str) -> str:
     place = _place(second.instruction, launch)
@@ -34,9 +36,8 @@ def perhaps_harmless(first: MemoryAccess, second: MemoryAccess) -> str:
 
 def distinct(launch: Launch, store: MemoryAccess, names: list[str]) -> Iterator[Assumption | Finding]:
     """A search starts at sizes too small for its indices to differ, so an assumption that cannot hold is no fault."""
-    source, target = location_of(store.instruction, launch).source, store.tensor.name
-    statement = f"The values of {' and '.join(names)} are distinct. Two that are equal would race on {target}."
-    yield Assumption(launch.kernel, source.file, source.line, statement)
+    source = location_of(store.instruction, launch).source
+    yield Assumption(launch.kernel, source.file, source.line, _DISTINCT.format(" and ".join(names), store.tensor.name))
     for index in (it for it in launch.tensors if [it.name] == names):
         values, n_elements = index.storage.values, math.prod(index.shape)
         # A negative index is padding, which may repeat.
@@ -49,6 +50,10 @@ def distinct(launch: Launch, store: MemoryAccess, names: list[str]) -> Iterator[
             )
             advice = "If indices may repeat, use an atomic. If they may not, draw them with randperm."
             yield Finding("repeated-index", launch.kernel, source.file, source.line, message, advice)
+
+
+def distinct_at(race: Finding, names: list[str]) -> Assumption:
+    return Assumption(race.kernel, race.file, race.line, _DISTINCT.format(" and ".join(names), race.tensor))
 
 
 def _place(instruction: Instruction, launch: Launch) -> str:
