@@ -60,7 +60,8 @@ class TurboQuantStore:
         self.kernel(mKey, mValue, mCache, mSlots, mRotation, mMidpoints).launch(
             grid=(blocks, 1, 1),
             block=(WARP * self.warps, 1, 1),
-            smem=self.slots_offset + self.warps * TILE * self.slot_pitch,
+            # `write_slots` loads two bytes in every lane, also in those that are past the end of the last slot.
+            smem=self.slots_offset + self.warps * TILE * self.slot_pitch + 2 * WARP,
             min_blocks_per_mp=1,
             stream=stream,
             use_pdl=True,
