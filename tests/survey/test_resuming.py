@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from kernellib import stored
 from kernellib.audit.capture.inputs import EVERY_VARIABLE, Inputs
 from kernellib.cli import app
 from kernellib.survey import plan, running, table
