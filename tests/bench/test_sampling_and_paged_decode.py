@@ -16,21 +16,28 @@ from kernellib.ops.paged_decode import BatchDecodeWithPagedKVCacheWrapper
 pytestmark = pytest.mark.usefixtures("fixed_clock")
 
 
-def test_sampling_rows(monkeypatch, capsys):
-    monkeypatch.setattr(sampling, "VOCABULARY", 1024)
+SMALL_CASES = [
+    sampling.Case(1024, 4, "peaked", top_k=5),
+    sampling.Case(1024, 4, "peaked", top_p=0.5),
+    sampling.Case(1024, 4, "peaked", min_p=0.1),
+    sampling.Case(1024, 4, "flat", 50, 0.9, is_logits=True),
+]
+
+
+def test_sampling_rows(capsys):
     libraries = {"kernellib": ops.sampling, "peer": ops.sampling}
-    rows = [sampling.measure(case, "flat", 4, libraries, 4096, "cpu") for case in sampling.CASES]
+    rows = [sampling.measure(case, libraries, 4096, "cpu") for case in SMALL_CASES]
     assert {(row["floor_us"], row["scratch_share_of_input"]) for row in rows} == {(4, 64)}
     rows[0]["peers_us"]["peer"], rows[1]["peers_us"]["peer"] = 1.0, 16.0
     sampling.show(json.loads(json.dumps({"device": "card", **sampling.host_costs("cpu"), "rows": rows[:2]})))
     assert "2.00x in the geometric mean, and 0.50x at worst" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("case", sampling.CASES[1:], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
 def test_a_sampler_that_ignores_its_filter_is_not_timed(case):
     peer = SimpleNamespace(**{case.function: lambda values, **_: values.argmin(1)})
-    with pytest.raises(WrongResultError, match="drew 2 of 2 tokens that are filtered out"):
-        sampling.measure(case, "peaked", 2, {"peer": peer}, 1, "cpu")
+    with pytest.raises(WrongResultError, match="drew 4 of 4 tokens that are filtered out"):
+        sampling.measure(case, {"peer": peer}, 1, "cpu")
 
 
 class FullLastPages(BatchDecodeWithPagedKVCacheWrapper):

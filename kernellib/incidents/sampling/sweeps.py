@@ -34,7 +34,7 @@ class Pick(NamedTuple):
 def kept_by_rule(probs: Tensor, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:
     """Which tokens the filters keep, by the reference's rules in float64."""
     k, p, share = probs.new_tensor([top_k, top_p, min_p], dtype=torch.float64)
-    return _reference.kept(probs.double(), probs.double(), k, p, share, top_k_first=False) & (probs > 0)
+    return _reference.kept(probs.double(), probs.double(), k, p, share) & (probs > 0)
 
 
 def kept_sets(probs: Tensor, top_k: int, top_p: float, min_p: float) -> dict[str, np.ndarray]:

@@ -70,6 +70,24 @@ def scale_byte(word: Int32, byte: int, factor: int, addend: Int32) -> Int32:
     return _word(f"dp4a.u32.u32 $0, $1, {factor << 8 * byte}, $2;", word, addend)
 
 
+def lowest_bit(word: Int32) -> Int32:
+    """The place of the lowest bit that is set."""
+    return _word("{.reg .b32 r; brev.b32 r, $1; clz.b32 $0, r;}", word)
+
+
+def count_bits(word: Int32) -> Int32:
+    return _word("popc.b32 $0, $1;", word)
+
+
+def bit_length(word: Int32) -> Int32:
+    return 32 - _word("clz.b32 $0, $1;", word)
+
+
+def wide_product(word: Int32, factor: int) -> list[Int32]:
+    """The low and the high word of an unsigned product."""
+    return inline_ptx(f"{{.reg .b64 p; mul.wide.u32 p, $2, {factor}; mov.b64 {{$0, $1}}, p;}}", [Int32] * 2, word)
+
+
 def as_word(number: Float32) -> Int32:
     return _word("mov.b32 $0, $1;", number)
 
@@ -110,6 +128,12 @@ def extreme(which: str, kind: str, first: Int32, second: Int32) -> Int32:
     return _word(f"{which}.NaN.{kind} $0, $1, $2;", first, second)
 
 
+def tally_if_above(mass: Float32, count: Int32, weight: Float32, number: Float32, edge: Float32) -> list[Any]:
+    """Add the weight to the mass and 1 to the count, if the number is above the edge."""
+    text = "{.reg .pred p; setp.gt.f32 p, $5, $6; mov.f32 $0, $2; mov.b32 $1, $3; @p add.f32 $0, $0, $4; "
+    return inline_ptx(text + "@p add.s32 $1, $1, 1;}", [Float32, Int32], mass, count, weight, number, edge)
+
+
 def multiply_add(first: Float32, second: Float32, addend: Float32) -> Float32:
     return _number("fma.rn.f32 $0, $1, $2, $3;", first, second, addend)
 
@@ -140,6 +164,11 @@ def largest(first: Float32, *others: Float32) -> Float32:
     return first
 
 
+def smallest(first: Float32, second: Float32 | float) -> Float32:
+    """A NaN loses to any number."""
+    return _number("min.f32 $0, $1, $2;", Float32(first), Float32(second))
+
+
 def magnitude(number: Float32) -> Float32:
     return _number("abs.f32 $0, $1;", number)
 
@@ -148,8 +177,9 @@ def exp2(number: Float32) -> Float32:
     return _number("ex2.approx.ftz.f32 $0, $1;", number)
 
 
-def log2(number: Float32) -> Float32:
-    return _number("lg2.approx.ftz.f32 $0, $1;", number)
+def log2(number: Float32, *, subnormal: bool = False) -> Float32:
+    """Unless `subnormal`, such a number counts as zero."""
+    return _number(f"lg2.approx{'' if subnormal else '.ftz'}.f32 $0, $1;", number)
 
 
 def reciprocal(number: Float32) -> Float32:
@@ -180,7 +210,7 @@ def transpose(pairs: Int32) -> Int32:
 
 
 def across_warp(operation: str, word: Int32) -> Int32:
-    """The "min" or the "max" of all lanes."""
+    """The "min", the "max" or the sum ("add") of all lanes."""
     return _word(f"redux.sync.{operation}.s32 $0, $1, 0xffffffff;", word)
 
 
@@ -237,6 +267,27 @@ def store_low_bits(address: Int32, word: Int32, bits: int) -> None:
     inline_ptx(f"st.shared.u{bits} [$0], $1;", [], address, word)
 
 
+def count_at(address: Int32, condition: Boolean) -> None:
+    """Add 1 to a word, atomically."""
+    inline_ptx("{.reg .pred p; setp.ne.s32 p, $1, 0; @p red.shared.add.u32 [$0], 1;}", [], address, Int32(condition))
+
+
+def load_global(address: Int64, count: int, is_live: Boolean | bool = True, other: int = 0) -> list[Int32]:
+    """One, two or four words. Unless `is_live`, nothing is read and each is `other`."""
+    load = f"ld.global{f'.v{count}' * (count > 1)}.b32 {_registers(0, count)}, [${count}];"
+    if is_live is True:
+        return inline_ptx(load, [Int32] * count, address)
+    defaults = " ".join(f"mov.b32 ${number}, {other};" for number in range(count))
+    text = f"{{.reg .pred p; setp.ne.s32 p, ${count + 1}, 0; {defaults} @p {load}}}"
+    return inline_ptx(text, [Int32] * count, address, Int32(is_live))
+
+
+def store_global(address: Int64, words: Sequence[Int32], condition: Boolean | bool = True) -> None:
+    """One, two or four words."""
+    store = f"st.global{f'.v{len(words)}' * (len(words) > 1)}.b32 [$0], {_registers(2, len(words))};"
+    inline_ptx(f"{{.reg .pred p; setp.ne.s32 p, $1, 0; @p {store}}}", [], address, Int32(condition), *words)
+
+
 def store_global_half(address: Int64, word: Int32, condition: Boolean) -> None:
     inline_ptx("{.reg .pred p; setp.ne.s32 p, $2, 0; @p st.global.u16 [$0], $1;}", [], address, word, Int32(condition))
 
@@ -266,6 +317,23 @@ def arrive(barrier: Int32) -> None:
     inline_ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", [], barrier)
 
 
+def expect_bytes(barrier: Int32, nbytes: int) -> None:
+    """Arrive. The barrier then also waits for so many bytes from `send`."""
+    inline_ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {nbytes};", [], barrier)
+
+
+def send(block: Int32, address: Int32, words: Sequence[Int32], barrier: Int32) -> None:
+    """Store two or four words in a block of the cluster. The address and the barrier are given as this block's own."""
+    text = f"""{{
+        .reg .b32 target, counter;
+        mapa.shared::cluster.u32 target, $1, $0;
+        mapa.shared::cluster.u32 counter, $2, $0;
+        st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v{len(words)}.b32
+            [target], {_registers(3, len(words))}, [counter];
+    }}"""
+    inline_ptx(text, [], block, address, barrier, *words)
+
+
 def wait(barrier: Int32, parity: Int32) -> None:
     text = "{\n.reg .pred done;\nWAIT:\nmbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;\n@!done bra WAIT;\n}"
     inline_ptx(text, [], barrier, parity)
@@ -281,6 +349,16 @@ def copy_vector(target: Int32, source: Int64, is_live: Boolean) -> None:
 def arrive_after_copies(barrier: Int32) -> None:
     """The arrival counts once all that this thread gave to `copy_vector` is in shared memory."""
     inline_ptx("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", [], barrier)
+
+
+def commit_copies() -> None:
+    """Close a group of this thread's calls of `copy_vector`."""
+    inline_ptx("cp.async.commit_group;", [])
+
+
+def wait_for_groups(pending: int) -> None:
+    """Wait for all of this thread's groups of copies but the last `pending`."""
+    inline_ptx(f"cp.async.wait_group {pending};", [])
 
 
 def wait_for_copies() -> None:

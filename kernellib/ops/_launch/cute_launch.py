@@ -11,15 +11,19 @@ import tvm_ffi
 from cutlass._mlir.dialects import llvm
 from torch import Tensor
 
-from kernellib.ops._launch.operation import VECTOR_BYTES, Plan
+from kernellib.ops._launch.operation import VECTOR_BYTES, Plan, rows_aligned
 
 CUTE_TYPES = {
     torch.float32: cutlass.Float32,
     torch.float16: cutlass.Float16,
     torch.bfloat16: cutlass.BFloat16,
+    torch.float64: cutlass.Float64,
     torch.uint8: cutlass.Uint8,
+    torch.int8: cutlass.Int8,
+    torch.int16: cutlass.Int16,
     torch.int32: cutlass.Int32,
     torch.int64: cutlass.Int64,
+    torch.uint64: cutlass.Uint64,
 }
 
 
@@ -38,11 +42,6 @@ def layout(tensor: Tensor | None, free_sizes: int, *, vectors: bool = False) -> 
         return None
     shape = (None,) * free_sizes + tuple(tensor.shape[free_sizes:])
     return Layout(tensor.dtype, shape, tensor.stride(-1) == 1, vectors and rows_aligned(tensor))
-
-
-def rows_aligned(tensor: Tensor) -> bool:
-    row_starts = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:-1])]
-    return tensor.stride(-1) == 1 and all(start % VECTOR_BYTES == 0 for start in row_starts)
 
 
 def architecture(device: torch.device) -> int:

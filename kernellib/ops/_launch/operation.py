@@ -113,6 +113,11 @@ def choose_backend(device: torch.device, fastest: Backend) -> Backend:
     return name
 
 
+def rows_aligned(tensor: Tensor) -> bool:
+    row_starts = [tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:-1])]
+    return tensor.stride(-1) == 1 and all(start % VECTOR_BYTES == 0 for start in row_starts)
+
+
 def on_device(device: torch.device, launch: Plan) -> Plan:
     """Launch on the tensors' device, whichever is current."""
     if torch.cuda.device_count() == 1:

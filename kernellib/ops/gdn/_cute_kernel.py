@@ -19,10 +19,14 @@ from kernellib.ops.gdn._cute_common import (
     HEAD_SIZE,
     NAN,
     WARP,
+    Indices,
+    Inputs,
+    clamp,
     find_slots,
     gates,
     inverse_norm,
     skipped_output,
+    slot_in_column,
     wait_for_previous_kernel,
 )
 
@@ -46,6 +50,7 @@ class GdnDecode:
     tile: Tile
     normalise: bool
     write_back: bool
+    first_slot: int
     index_bits: int
     # Programmatic dependent launch: blocks are placed while the previous kernel finishes, and then wait for it.
     early_launch: bool
@@ -70,12 +75,16 @@ class GdnDecode:
         mTokenSlots: cute.Tensor | None,
         mSteps: cute.Tensor | None,
         mOutput: cute.Tensor,
+        mStepRows: cute.Tensor | None,
+        mStarts: cute.Tensor | None,
+        mAccepted: cute.Tensor | None,
         scale: Float32,
         stream: Any,
     ) -> None:
-        inputs = (mQ, mK, mV, mA, mB, mALog, mDtBias)
-        self.kernel(inputs, mPool, mReadSlots, mWriteSlots, mTokenSlots, mSteps, mOutput, scale).launch(
-            grid=(mV.shape[0] * mV.shape[2] * (HEAD_SIZE // self.tile.rows), 1, 1),
+        indices = Indices(mReadSlots, mWriteSlots, mTokenSlots, mStepRows, mStarts, mAccepted)
+        requests = mV.shape[0] if const_expr(mStarts is None) else indices.mStarts.shape[0] - 1
+        self.kernel(Inputs(mQ, mK, mV, mA, mB, mALog, mDtBias), mPool, indices, mSteps, mOutput, scale).launch(
+            grid=(requests * mV.shape[2] * (HEAD_SIZE // self.tile.rows), 1, 1),
             block=(self.tile.warps * WARP, 1, 1),
             smem=self.tile.warps * TOKEN_FLOATS * 4,
             stream=stream,
@@ -85,11 +94,9 @@ class GdnDecode:
     @cute.kernel
     def kernel(
         self,
-        inputs: tuple[cute.Tensor, ...],
+        inputs: Inputs,
         mPool: cute.Tensor,
-        mReadSlots: cute.Tensor | None,
-        mWriteSlots: cute.Tensor | None,
-        mTokenSlots: cute.Tensor | None,
+        indices: Indices,
         mSteps: cute.Tensor | None,
         mOutput: cute.Tensor,
         scale: Float32,
@@ -97,7 +104,6 @@ class GdnDecode:
         tile = self.tile
         Index = Int64 if const_expr(self.index_bits == 64) else Int32
         _, n_tokens, heads, _ = mOutput.shape
-        n_slots = mPool.shape[0]
         tiles = HEAD_SIZE // tile.rows
         block = cutlass.Uint32(cute.arch.block_idx()[0])
         thread = cutlass.Uint32(cute.arch.thread_idx()[0])
@@ -113,11 +119,13 @@ class GdnDecode:
         if const_expr(self.early_launch):
             wait_for_previous_kernel()
 
-        read_slot, write_slot, live = find_slots(mPool, mReadSlots, mWriteSlots, request, Index)
+        read_slot, write_slot, live = find_slots(mPool, indices, request, self.first_slot, Index)
+        batch_row, start, length = find_tokens(indices.mStarts, request, n_tokens)
+        live &= length > 0
         # The token is read while the slot's index is still on its way. A warp with no token of its own reads the
         # last one again, because a branch here would make the reads wait for each other.
         rToken = cute.make_rmem_tensor((4, 4), Float32)
-        fetch_token(inputs, request, cutlass.min(warp, n_tokens - 1), head, warp_thread, rToken)
+        fetch_token(inputs, batch_row, cutlass.min(start + warp, n_tokens - 1), head, warp_thread, rToken)
         tSgS = self.thread_tile(mPool[read_slot, head, None, None], first_row, row_thread)
         tSrStored = cute.make_rmem_tensor(tSgS.shape, mPool.element_type)
         if live:
@@ -129,33 +137,44 @@ class GdnDecode:
             tSrS = cute.make_rmem_tensor(tSgS.shape, Float32)
             tSrS.store(tSrStored.load().to(Float32))
 
-            for token in cutlass.range(n_tokens, unroll=1):
-                if (token > 0) & (token % tile.warps == 0):
+            for step in cutlass.range(length, unroll=1):
+                if (step > 0) & (step % tile.warps == 0):
                     cute.arch.sync_threads()
-                    if token + warp < n_tokens:
-                        fetch_token(inputs, request, token + warp, head, warp_thread, rToken)
+                    if step + warp < length:
+                        fetch_token(inputs, batch_row, start + step + warp, head, warp_thread, rToken)
                         self.prepare_token(rToken, sTokens[warp, None], warp_thread, scale, vector)
                     cute.arch.sync_threads()
-                output = self.advance(tSrS, sTokens[token % tile.warps, None], first_row, row_thread)
-                if const_expr(mSteps is not None):
-                    gStep = mSteps[request, token, head, None, None]  # type: ignore[index]
-                    self.store_state(tSrS, gStep, first_row, row_thread)
-                if const_expr(mTokenSlots is not None):
-                    slot = Index(mTokenSlots[request, token])  # type: ignore[index]
-                    if slot >= n_slots:
+                output = self.advance(tSrS, sTokens[step % tile.warps, None], first_row, row_thread)
+                if const_expr(mSteps is not None or indices.mTokenSlots is not None):
+                    gStates, index, first = self.find_keeper(mPool, indices, mSteps, request, step, Index)
+                    if index >= gStates.shape[0]:
                         output = Float32(NAN)
-                    elif slot >= 0:
-                        self.store_state(tSrS, mPool[slot, head, None, None], first_row, row_thread)
+                    elif index >= first:
+                        self.store_state(tSrS, gStates[index, head, None, None], first_row, row_thread)
                 if row_thread < tile.thread_rows:
-                    mOutput[request, token, head, first_row + row_thread] = output.to(mOutput.element_type)
+                    mOutput[batch_row, start + step, head, first_row + row_thread] = output.to(mOutput.element_type)
 
             if const_expr(self.write_back):  # noqa: SIM102 (this test is made at compile time)
-                if write_slot >= 0:
+                if write_slot >= self.first_slot:
                     self.store_state(tSrS, mPool[write_slot, head, None, None], first_row, row_thread)
         elif row_thread < tile.thread_rows:
-            filler = skipped_output(read_slot)
-            for token in cutlass.range(n_tokens, unroll=1):
-                mOutput[request, token, head, first_row + row_thread] = filler.to(mOutput.element_type)
+            filler = skipped_output(read_slot, self.first_slot)
+            for step in cutlass.range(length, unroll=1):
+                mOutput[batch_row, start + step, head, first_row + row_thread] = filler.to(mOutput.element_type)
+        if const_expr(indices.mStarts is not None):  # noqa: SIM102 (this test is made at compile time)
+            # The tokens after the last request's pad the batch, and that request's blocks give them their zeros.
+            if (request == indices.mStarts.shape[0] - 2) & (row_thread < tile.thread_rows):
+                for spare in cutlass.range(start + length, n_tokens, unroll=1):
+                    mOutput[0, spare, head, first_row + row_thread] = mOutput.element_type(0.0)
+
+    def find_keeper(
+        self, mPool: cute.Tensor, indices: Indices, mSteps: cute.Tensor | None, request: Int32, step: Int32, Index: Any
+    ) -> tuple[cute.Tensor, Any, int]:
+        """The states among which a token's state is kept, its index there, and the first index that is not padding."""
+        if mSteps is None:
+            return mPool, slot_in_column(indices.mTokenSlots, request, Int64(step)), self.first_slot
+        row = request if indices.mStepRows is None else indices.mStepRows[request]
+        return mSteps[None, step, None, None, None], Index(row), 0
 
     def thread_tile(self, gHead: cute.Tensor, first_row: Int32, row_thread: Int32) -> cute.Tensor:
         """A thread's (element, vector, row) view of a [V, K] state. A row's threads take neighbouring vectors."""
@@ -216,8 +235,16 @@ class GdnDecode:
         return output
 
 
+def find_tokens(mStarts: cute.Tensor | None, request: Int32, n_tokens: Any) -> tuple[Any, Any, Any]:
+    """A request's row of the batch, its first token there, and its length. A ragged batch has only row 0."""
+    if mStarts is None:
+        return request, 0, n_tokens
+    start, end = (clamp(mStarts[request + step], n_tokens) for step in (0, 1))
+    return 0, start, end - start
+
+
 def fetch_token(
-    inputs: tuple[cute.Tensor, ...], request: Int32, token: Int32, head: Int32, warp_thread: Int32, rToken: cute.Tensor
+    inputs: Inputs, request: Int32, token: Int32, head: Int32, warp_thread: Int32, rToken: cute.Tensor
 ) -> None:
     """Start a warp's reads of one token: columns 0 to 2 of `rToken` get k, q and v, and column 3 the gates' inputs."""
     mQ, mK, mV, mA, mB, mALog, mDtBias = inputs

@@ -2,14 +2,18 @@
 
 import cutlass
 import torch
+from torch import Tensor
 
 from kernellib.ops._checks import check_grid
-from kernellib.ops._launch.cute_launch import architecture, compile_kernel, layout, rows_aligned
+from kernellib.ops._launch.cute_launch import architecture, compile_kernel, layout
 from kernellib.ops._launch.operation import Plan
 from kernellib.ops.gdn._arguments import Options, Tensors
 from kernellib.ops.gdn._cute_common import HEAD_SIZE
 from kernellib.ops.gdn._cute_kernel import GdnDecode, Tile
-from kernellib.ops.gdn._cute_mma_kernel import MAX_TOKENS, GdnDecodeMma
+from kernellib.ops.gdn._cute_mma_kernel import GdnDecodeMma
+from kernellib.ops.gdn._mma_state import Share
+from kernellib.ops.gdn._mma_tokens import GROUP
+from kernellib.ops.gdn._operation import tensor_core_obstacle
 
 # On an H200, the fastest block for one token is one warp with 4 KB of state. Smaller blocks finish faster than the card
 # can start new ones (0.83 blocks a nanosecond). With larger ones, the memory's throughput falls by 1 to 4%.
@@ -25,20 +29,24 @@ SEVERAL_TOKENS_TILE = Tile(warps=4, row_threads=8, thread_rows=2)
 MMA_HEADS_FOR_ONE_TOKEN = 1024
 
 
+def choose_share(heads_in_batch: int, pool: Tensor) -> Share:
+    return Share(8, 1, 2, pool.itemsize) if heads_in_batch < 256 else Share(4, 2, 3, pool.itemsize)
+
+
 def choose_kernel(call: Tensors, options: Options, arch: int, index_bits: int = 64) -> GdnDecode | GdnDecodeMma:
-    batch, tokens, heads, _ = call.v.shape
-    choices = (options.normalise, options.write_back, index_bits, arch >= 90)
+    _, tokens, heads, _ = call.v.shape
+    heads_in_batch = call.requests * heads
+    choices = (options.normalise, options.write_back, options.first_slot, index_bits, arch >= 90)
     if (
-        all(tensor.dtype == torch.bfloat16 and rows_aligned(tensor) for tensor in (call.q, call.k, call.pool))
-        and call.steps is None
-        and call.token_slots is None
-        and tokens <= MAX_TOKENS
-        and (tokens > 1 or batch * heads >= MMA_HEADS_FOR_ONE_TOKEN)
+        not tensor_core_obstacle(call.q, call.k, call.pool)
+        and all(each is None for each in (call.steps, call.token_slots, call.starts))
+        and tokens <= GROUP
+        and (tokens > 1 or (call.pool.dtype == torch.bfloat16 and heads_in_batch >= MMA_HEADS_FOR_ONE_TOKEN))
     ):
-        return GdnDecodeMma(*choices)
-    if tokens > 1:
+        return GdnDecodeMma(choose_share(heads_in_batch, call.pool), *choices)
+    if tokens > (1 if call.starts is None else call.requests):
         return GdnDecode(SEVERAL_TOKENS_TILE, *choices)
-    if batch * heads < FEW_HEADS:
+    if heads_in_batch < FEW_HEADS:
         return GdnDecode(FEW_HEADS_TILE, *choices)
     return GdnDecode(FP32_TILE if call.pool.dtype == torch.float32 else BF16_TILE, *choices)
 
@@ -55,13 +63,13 @@ def compile_for(call: Tensors, kernel: GdnDecode | GdnDecodeMma) -> Plan:
         layout(call.token_slots, 2),
         layout(call.steps, 2, vectors=True),
         layout(call.output, free),
+        *(layout(tensor, 1) for tensor in (call.step_rows, call.starts, call.accepted)),
     )
     return compile_kernel(kernel, layouts, (cutlass.Float32,), kernel.index_bits)
 
 
 def plan(call: Tensors, options: Options, index_bits: int = 64) -> Plan:
-    batch, _, heads, _ = call.v.shape
     kernel = choose_kernel(call, options, architecture(call.q.device), index_bits)
-    check_grid("v", batch * heads * (HEAD_SIZE // kernel.rows))
+    check_grid("v", call.requests * call.v.shape[2] * (HEAD_SIZE // kernel.rows))
     compiled, scale = compile_for(call, kernel), options.scale
     return lambda *tensors: compiled(*tensors, scale)

@@ -1,15 +1,10 @@
-"""The public functions: upstream's two signatures, mapped onto one operation."""
+"""FlashInfer's two functions."""
 
-import torch
 from torch import Tensor
 
 from kernellib.ops._checks import check_is_tensor
-from kernellib.ops._launch.operation import Operation, Plan, choose_backend, do_nothing
-from kernellib.ops.gdn import _reference
-from kernellib.ops.gdn._arguments import Options, Tensors, check_layouts, check_slots
-
-# The CuTe DSL kernel has no masks, and is tuned for the head size that the models share.
-CUTE_HEAD_SHAPE = (128, 128)
+from kernellib.ops.gdn._arguments import Options
+from kernellib.ops.gdn._operation import decode, scale_and_output
 
 
 def gated_delta_rule_decode_pretranspose(
@@ -36,7 +31,7 @@ def gated_delta_rule_decode_pretranspose(
     Args:
         q, k: [B, T, H, K], bf16 or fp16.
         v: [B, T, HV, V], bf16 or fp16. HV is a multiple of H.
-        state: [B, HV, V, K], fp32 or bf16, last stride 1. None in pool mode.
+        state: [B, HV, V, K], fp32, bf16 or fp16, last stride 1. None in pool mode.
         A_log, dt_bias: [HV], the decay's parameters. `A_log` is fp32.
         a, b: [B, T, HV], the raw inputs of the decay and of the write gate.
         scale: multiplies the output; K ** -0.5 by default.
@@ -61,11 +56,11 @@ def gated_delta_rule_decode_pretranspose(
     if (disable_state_update or intermediate_states_buffer is not None) and _is_one_token(q):
         name = "disable_state_update" if disable_state_update else "intermediate_states_buffer"
         raise ValueError(f"{name} is given with T=1; it needs T > 1")
-    scale, output = _defaults(q, v, scale, output)
+    scale, output = scale_and_output(q, v, scale, output)
     slots = (initial_state_indices, None if disable_state_update else output_state_indices, None)
-    _decode(
-        (q, k, v, a, b, A_log, dt_bias, pool, *slots, intermediate_states_buffer, output),
-        (scale, bool(use_qk_l2norm), not disable_state_update),
+    decode(
+        (q, k, v, a, b, A_log, dt_bias, pool, *slots, intermediate_states_buffer, output, None, None, None),
+        Options(scale, bool(use_qk_l2norm), not disable_state_update),
     )
     return output, pool
 
@@ -93,6 +88,8 @@ def gated_delta_rule_mtp(
     replayssm_g: Tensor | None = None,
     replayssm_beta: Tensor | None = None,
     verify_parents: Tensor | None = None,
+    *,
+    intermediate_state_indices: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Several tokens against a pool, for speculative decoding. As `gated_delta_rule_decode_pretranspose`, except:
 
@@ -101,11 +98,14 @@ def gated_delta_rule_mtp(
         ssm_state_indices: [B, T], T > 1; the slot that gets the state after each token, in place of the final write.
             It excludes the buffer and needs `disable_state_update=False`.
         cache_replayssm, replayssm_*, verify_parents: upstream's Blackwell options, which raise ValueError.
+        intermediate_state_indices: [B], the row of the buffer for each request, as SGLang passes it; n by default.
     """
     replay = (replayssm_rawv, replayssm_rawk, replayssm_g, replayssm_beta, verify_parents)
     if cache_replayssm or any(option is not None for option in replay):
         raise ValueError("cache_replayssm, replayssm_* and verify_parents are not supported; leave them unset")
     check_is_tensor("initial_state_indices", initial_state_indices)
+    if intermediate_state_indices is not None and intermediate_states_buffer is None:
+        raise ValueError("intermediate_state_indices is given without intermediate_states_buffer; it needs one")
     updates = disable_state_update is not None and not disable_state_update
     if ssm_state_indices is not None:
         if intermediate_states_buffer is not None:
@@ -114,12 +114,13 @@ def gated_delta_rule_mtp(
             raise ValueError(f"ssm_state_indices is given with {disable_state_update=}; it needs False")
         if _is_one_token(q):
             raise ValueError("ssm_state_indices is given with T=1; it needs T > 1")
-    scale, output = _defaults(q, v, scale, output)
+    scale, output = scale_and_output(q, v, scale, output)
     write_back = updates and ssm_state_indices is None
     slots = (initial_state_indices, output_state_indices if write_back else None, ssm_state_indices)
-    _decode(
-        (q, k, v, a, b, A_log, dt_bias, initial_state, *slots, intermediate_states_buffer, output),
-        (scale, bool(use_qk_l2norm), write_back),
+    results = (intermediate_states_buffer, output, intermediate_state_indices)
+    decode(
+        (q, k, v, a, b, A_log, dt_bias, initial_state, *slots, *results, None, None),
+        Options(scale, bool(use_qk_l2norm), write_back),
     )
     return output, initial_state
 
@@ -127,39 +128,3 @@ def gated_delta_rule_mtp(
 def _is_one_token(q: Tensor) -> bool:
     check_is_tensor("q", q)
     return q.ndim == 4 and q.shape[1] == 1
-
-
-def _defaults(q: Tensor, v: Tensor, scale: float | None, output: Tensor | None) -> tuple[float, Tensor]:
-    if not (isinstance(q, Tensor) and isinstance(v, Tensor)):
-        check_is_tensor("q", q)
-        check_is_tensor("v", v)
-    if scale is None:
-        # A q with no K gets its error from the checks.
-        scale = ((q.ndim and q.shape[-1]) or 1) ** -0.5
-    elif not isinstance(scale, float | int):
-        raise ValueError(f"scale is a {type(scale).__name__}; expected a Python number or None")
-    if output is None:
-        output = torch.empty_like(v, dtype=q.dtype, memory_format=torch.contiguous_format)
-    return float(scale), output
-
-
-def _plan(call: Tensors, options: Options) -> Plan:
-    check_layouts(call, options)
-    head_shape = tuple(call.pool.shape[2:])
-    backend = choose_backend(call.q.device, fastest="cute" if head_shape == CUTE_HEAD_SHAPE else "triton")
-    if not call.output.numel():
-        return do_nothing
-    if backend == "reference":
-        return lambda *tensors: _reference.run(Tensors(*tensors), options)
-    if backend == "triton":
-        from kernellib.ops.gdn import _triton_kernel
-
-        return _triton_kernel.plan(call, options)
-    if head_shape != CUTE_HEAD_SHAPE:
-        raise ValueError(f"the 'cute' back end got [V, K] = {list(head_shape)}; it needs [128, 128]; use 'triton'")
-    from kernellib.ops.gdn import _cute_plan
-
-    return _cute_plan.plan(call, options)
-
-
-_decode = Operation("gdn_decode", Tensors, Options, ("pool", "steps", "output"), _plan, check_slots)

@@ -39,8 +39,11 @@ class DrawTensors(NamedTuple):
 
 class DrawOptions(NamedTuple):
     is_logits: bool
-    top_k_first: bool
-    top_p_alone: bool = False  # No row has a top-k, and some may have a top-p.
+    # What top-p is a share of: the whole row ("joint"), what top-k keeps ("top_k_first"), or what top-k and min-p keep.
+    order: str
+    has_top_k: bool = False  # Whether any row may have one.
+    has_top_p: bool = False
+    batch_invariant: bool = False
 
 
 class RewriteTensors(NamedTuple):
@@ -154,6 +157,12 @@ def check_draw(call: DrawTensors, options: DrawOptions) -> None:
         checks.allow(name, words, f"{name}s", SEED_TYPES)
         if words is not None and len(words) not in (1, outputs):
             raise ValueError(f"{name} has length {len(words)}; expected 1, or one for each of the {outputs} outputs")
+    keys = max(1 if words is None else len(words) for words in (call.seed, call.offset))
+    if options.batch_invariant and keys < outputs:
+        raise ValueError(
+            f"batch_invariant is True, but all {outputs} outputs share one seed and offset, and would get the same "
+            "random numbers; expected tensors with a seed or an offset for each output"
+        )
 
 
 def check_contents(call: DrawTensors | RewriteTensors, options: object) -> None:

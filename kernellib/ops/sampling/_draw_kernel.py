@@ -88,16 +88,19 @@ def draw_filtered(
     filters: Filters,
     proposals: tl.tuple,
     stream: tl.tuple,
-    TOP_K_FIRST: tl.constexpr,
+    ORDER: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
     """Draw a token that every filter keeps. It comes from the shortlist, from the proposals, or else from `draw`."""
     k, top_p, min_p, is_greedy = filters
     token, pivot, min_p_pivot, is_drawn = -1, nothing(SHAPE), min_p_cut(row, min_p, SHAPE), False
-    if k < row.vocabulary:
+    is_cut_first = k < row.vocabulary
+    if is_cut_first:
         pivot = rough_top_k_cut(row, k, SHAPE)
-    # Only this case needs the exact cut, because top-p is then a share of the mass that top-k keeps.
-    if TOP_K_FIRST and (k < row.vocabulary) & (top_p < 1):
+    if ORDER == "min_p_first":
+        pivot, is_cut_first = tl.maximum(pivot, min_p_pivot), is_cut_first | (min_p > 0)
+    # Only this case needs the exact cut, because top-p is then a share of the mass that the earlier filters keep.
+    if ORDER != "joint" and is_cut_first & (top_p < 1):
         if 2 * k <= SHAPE.shortlist:
             tokens, values, is_drawn = gather(row, pivot, SHAPE)
             uniform, _ = uniforms(stream, tl.zeros([], tl.int32))
@@ -105,7 +108,7 @@ def draw_filtered(
             token = draw_among(row, tokens, values, tl.maximum(cut, min_p_pivot), uniform, SHAPE)
         if not is_drawn:
             pivot, total = exact_cut(row, pivot, k, INFINITY, SHAPE)
-    budget = budget_of(top_p, total if TOP_K_FIRST or SHAPE.is_logits else 1.0)
+    budget = budget_of(top_p, total if ORDER != "joint" or SHAPE.is_logits else 1.0)
     pivot = tl.maximum(pivot, min_p_pivot)
     if proposals is not None:
         # The proposals were drawn from the summary's masses, which may have overflowed in a row of huge probabilities.
@@ -142,7 +145,8 @@ def draw_kernel(
     n_slices: tl.tensor,
     vocabulary: tl.tensor,
     STRIDES: tl.constexpr,
-    TOP_K_FIRST: tl.constexpr,
+    ORDER: tl.constexpr,
+    BATCH_INVARIANT: tl.constexpr,
     PROGRAM_EACH: tl.constexpr,
     SHAPE: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
@@ -179,11 +183,11 @@ def draw_kernel(
             stream = (
                 word_of(seed_ptr, seed, output, STRIDES.seed),
                 word_of(offset_ptr, offset, output, STRIDES.offset),
-                output,
+                tl.zeros_like(output) if BATCH_INVARIANT else output,
             )
             total = tl.sum(masses)
             if total > 0:
-                token = draw_filtered(row, masses, total, filters, proposals, stream, TOP_K_FIRST, SHAPE)
+                token = draw_filtered(row, masses, total, filters, proposals, stream, ORDER, SHAPE)
         tl.store(tokens_ptr + output, tl.maximum(token, 0))
         if valid_ptr is not None:
             tl.store(valid_ptr + output, token >= 0)

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from kernellib.ops.sampling._arguments import DrawOptions, Parameter, RewriteOptions
+from kernellib.ops.sampling._arguments import Parameter, RewriteOptions
 from kernellib.ops.sampling._operations import Seed, draw, rewrite
 
 Drawn = Tensor | tuple[Tensor, Tensor]
 
-_PROBS = DrawOptions(is_logits=False, top_k_first=False)
-_LOGITS = DrawOptions(is_logits=True, top_k_first=False)
-_FUSED = DrawOptions(is_logits=True, top_k_first=True)
+# Whether the rows hold logits.
+PROBS, LOGITS = False, True
+_ORDERS = ("top_k_first", "joint")
 _RENORM = RewriteOptions(is_logits=False, result="renorm")
 _MASK = RewriteOptions(is_logits=True, result="mask")
 _SOFTMAX = RewriteOptions(is_logits=True, result="softmax")
@@ -29,8 +29,10 @@ def sample(
     seed: Seed = None,
     offset: Seed = None,
     return_valid: bool = False,
+    filter_apply_order: str = "top_k_first",
+    batch_invariant: bool = False,
 ) -> Drawn:
-    """Draw a token from each row, after temperature, top-k, top-p and min-p, in that order. Returns int32 [R].
+    """Draw a token from each row, after temperature, top-k, top-p and min-p. Returns int32 [R].
 
     Args:
         logits: [R, V], fp32, fp16 or bf16. NaN and -inf are never drawn.
@@ -41,16 +43,23 @@ def sample(
         check_nan: raise ValueError if there is a NaN. This waits for the device.
         seed, offset: two ints, or two int64 or uint64 tensors of length 1 or B. `offset` is 0 if left out.
         return_valid: also return a bool for each output. It is False, and the token 0, if nothing could be drawn.
+        filter_apply_order: "top_k_first" applies top-k, top-p and min-p in that order. "min_p_first" applies min-p,
+            top-k and top-p, as vLLM does. "joint" applies each to the whole row, as SGLang does.
+        batch_invariant: make a token depend only on its own row, parameters, seed and offset, and not on its place in
+            the batch. Each output then needs a seed or an offset of its own.
     """
+    _check_order(filter_apply_order, (*_ORDERS, "min_p_first"))
     return draw(
         logits,
-        _FUSED,
+        LOGITS,
         indices,
         generator,
         check_nan,
         seed,
         offset,
         return_valid,
+        batch_invariant=batch_invariant,
+        order=filter_apply_order,
         temperature=1.0 if temperature is None else temperature,
         top_k=0 if top_k is None else top_k,
         top_p=1.0 if top_p is None else top_p,
@@ -66,9 +75,11 @@ def sampling_from_logits(
     check_nan: bool = False,
     seed: Seed = None,
     offset: Seed = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Draw from the softmax of each row. The arguments are those of `sample`; every call is `deterministic`."""
-    return draw(logits, _LOGITS, indices, generator, check_nan, seed, offset)
+    return draw(logits, LOGITS, indices, generator, check_nan, seed, offset, batch_invariant=batch_invariant)
 
 
 def sampling_from_probs(
@@ -80,9 +91,13 @@ def sampling_from_probs(
     seed: Seed = None,
     offset: Seed = None,
     return_valid: bool = False,
+    *,
+    batch_invariant: bool = False,
 ) -> Drawn:
     """Draw from each row of `probs` [R, V]. The other arguments are those of `sample`."""
-    return draw(probs, _PROBS, indices, generator, check_nan, seed, offset, return_valid)
+    return draw(
+        probs, PROBS, indices, generator, check_nan, seed, offset, return_valid, batch_invariant=batch_invariant
+    )
 
 
 def top_k_sampling_from_probs(
@@ -95,9 +110,22 @@ def top_k_sampling_from_probs(
     seed: Seed = None,
     offset: Seed = None,
     return_valid: bool = False,
+    *,
+    batch_invariant: bool = False,
 ) -> Drawn:
     """Draw among the tokens that fewer than `top_k` others exceed. The other arguments are those of `sample`."""
-    return draw(probs, _PROBS, indices, generator, check_nan, seed, offset, return_valid, top_k=top_k)
+    return draw(
+        probs,
+        PROBS,
+        indices,
+        generator,
+        check_nan,
+        seed,
+        offset,
+        return_valid,
+        top_k=top_k,
+        batch_invariant=batch_invariant,
+    )
 
 
 def top_p_sampling_from_probs(
@@ -110,9 +138,22 @@ def top_p_sampling_from_probs(
     seed: Seed = None,
     offset: Seed = None,
     return_valid: bool = False,
+    *,
+    batch_invariant: bool = False,
 ) -> Drawn:
     """Draw among the tokens with less mass than `top_p` above them. The other arguments are those of `sample`."""
-    return draw(probs, _PROBS, indices, generator, check_nan, seed, offset, return_valid, top_p=top_p)
+    return draw(
+        probs,
+        PROBS,
+        indices,
+        generator,
+        check_nan,
+        seed,
+        offset,
+        return_valid,
+        top_p=top_p,
+        batch_invariant=batch_invariant,
+    )
 
 
 def min_p_sampling_from_probs(
@@ -125,9 +166,22 @@ def min_p_sampling_from_probs(
     seed: Seed = None,
     offset: Seed = None,
     return_valid: bool = False,
+    *,
+    batch_invariant: bool = False,
 ) -> Drawn:
     """Draw among the tokens with at least `min_p` of the largest probability. See `sample` for the rest."""
-    return draw(probs, _PROBS, indices, generator, check_nan, seed, offset, return_valid, min_p=min_p)
+    return draw(
+        probs,
+        PROBS,
+        indices,
+        generator,
+        check_nan,
+        seed,
+        offset,
+        return_valid,
+        min_p=min_p,
+        batch_invariant=batch_invariant,
+    )
 
 
 def top_k_top_p_sampling_from_probs(
@@ -143,14 +197,29 @@ def top_k_top_p_sampling_from_probs(
     offset: Seed = None,
     return_valid: bool = False,
     top_k_max: int | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Drawn:
     """Draw among the tokens that both filters keep. See `sample` for the rest.
 
     With "top_k_first", `top_p` is a share of the mass that top-k keeps; with "joint", of the whole row. No kernel needs
     the bound `top_k_max`.
     """
-    options = _ordered(False, filter_apply_order)
-    return draw(probs, options, indices, generator, check_nan, seed, offset, return_valid, top_k=top_k, top_p=top_p)
+    _check_order(filter_apply_order, _ORDERS)
+    return draw(
+        probs,
+        PROBS,
+        indices,
+        generator,
+        check_nan,
+        seed,
+        offset,
+        return_valid,
+        top_k=top_k,
+        top_p=top_p,
+        order=filter_apply_order,
+        batch_invariant=batch_invariant,
+    )
 
 
 def top_k_top_p_sampling_from_logits(
@@ -165,10 +234,24 @@ def top_k_top_p_sampling_from_logits(
     seed: Seed = None,
     offset: Seed = None,
     top_k_max: int | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`top_k_top_p_sampling_from_probs` on the softmax of each row, which is never written out."""
-    options = _ordered(True, filter_apply_order)
-    return draw(logits, options, indices, generator, check_nan, seed, offset, top_k=top_k, top_p=top_p)
+    _check_order(filter_apply_order, _ORDERS)
+    return draw(
+        logits,
+        LOGITS,
+        indices,
+        generator,
+        check_nan,
+        seed,
+        offset,
+        top_k=top_k,
+        top_p=top_p,
+        order=filter_apply_order,
+        batch_invariant=batch_invariant,
+    )
 
 
 def top_k_renorm_probs(probs: Tensor, top_k: Parameter, is_deterministic: bool = False) -> Tensor:
@@ -197,7 +280,6 @@ top_k_renorm_prob = top_k_renorm_probs
 top_p_renorm_prob = top_p_renorm_probs
 
 
-def _ordered(is_logits: bool, order: str) -> DrawOptions:
-    if order not in ("top_k_first", "joint"):
-        raise ValueError(f"filter_apply_order is {order!r}; expected 'top_k_first' or 'joint'")
-    return DrawOptions(is_logits, order == "top_k_first")
+def _check_order(order: str, orders: tuple[str, ...]) -> None:
+    if order not in orders:
+        raise ValueError(f"filter_apply_order is {order!r}; expected {' or '.join(map(repr, orders))}")

@@ -17,13 +17,14 @@ from kernellib.ops.sampling._arguments import (
     RewriteTensors,
     values_name,
 )
+from kernellib.ops.sampling._cute import coverage
 
 Seed = Tensor | int | None
 
 
 def draw(
     values: Tensor,
-    options: DrawOptions,
+    is_logits: bool,
     indices: Tensor | None,
     generator: torch.Generator | None,
     check_nan: bool,
@@ -31,20 +32,24 @@ def draw(
     offset: Seed,
     return_valid: bool = False,
     *,
+    batch_invariant: bool,
+    order: str = "joint",
     temperature: Parameter = 1.0,
     top_k: Parameter = 0,
     top_p: Parameter = 1.0,
     min_p: Parameter = 0.0,
 ) -> Any:
-    check_is_tensor(values_name(options.is_logits), values)
+    check_is_tensor(values_name(is_logits), values)
     filters, numbers = _arguments.split_filters(temperature, top_k, top_p, min_p)
-    if filters[1] is None and not numbers[1] and (filters[2] is not None or numbers[2] < 1):
-        options = DrawOptions(options.is_logits, options.top_k_first, top_p_alone=True)
+    has_top_k, has_top_p = filters[1] is not None or numbers[1] > 0, filters[2] is not None or numbers[2] < 1
+    options = (is_logits, order, bool(has_top_k), bool(has_top_p), bool(batch_invariant))
     if seed is None:
+        if batch_invariant:
+            raise ValueError("batch_invariant is True, but seed is None; expected a tensor with one for each output")
         seed = _fresh_seed(values, generator, offset)
     seeds, words = _arguments.split_seed(seed, offset)
     if check_nan and values.isnan().any():
-        raise ValueError(f"Input {values_name(options.is_logits)} contains NaN; check_nan=True asks for none")
+        raise ValueError(f"Input {values_name(is_logits)} contains NaN; check_nan=True asks for none")
     if indices is None:
         tokens = values.new_empty(values.shape[:1], dtype=torch.int32)
     else:
@@ -85,26 +90,29 @@ def _fresh_seed(values: Tensor, generator: torch.Generator | None, offset: Seed)
     return torch.randint(2**63 - 1, (1,), device=values.device, generator=generator)
 
 
-def _uses_reference(device: torch.device) -> bool:
-    backend = choose_backend(device, fastest="triton")
-    if backend == "cute":
-        raise ValueError("the 'cute' back end has no sampling kernel; use 'triton' or 'reference'")
-    return backend == "reference"
-
-
 def _plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
     _arguments.check_draw(call, options)
-    if _uses_reference(call.values.device):
+    backend = coverage.choose(call, options)
+    if backend == "reference":
         size = len(call)
         return lambda *each: _reference.draw(DrawTensors(*each[:size]), options, Numbers(*each[size:]))
+    if not len(call.tokens):
+        return do_nothing
+    if backend == "cute":
+        from kernellib.ops.sampling._cute import plan
+
+        return plan.plan_draw(call, options)
     from kernellib.ops.sampling import _plans
 
-    return _plans.plan_draw(call, options) if len(call.tokens) else do_nothing
+    return _plans.plan_draw(call, options)
 
 
 def _plan_rewrite(call: RewriteTensors, options: RewriteOptions) -> Plan:
     _arguments.check_rows(call, options.is_logits)
-    if _uses_reference(call.values.device):
+    backend = choose_backend(call.values.device, fastest="triton")
+    if backend == "cute":
+        raise ValueError("the 'cute' back end only draws tokens; to rewrite rows, use 'triton' or 'reference'")
+    if backend == "reference":
         size = len(call)
         return lambda *each: _reference.rewrite(RewriteTensors(*each[:size]), options, Numbers(*each[size:]))
     from kernellib.ops.sampling import _plans

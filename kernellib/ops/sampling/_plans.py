@@ -72,7 +72,8 @@ def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
         (programs,),
         n_outputs=outputs,
         n_slices=slices,
-        TOP_K_FIRST=options.top_k_first,
+        ORDER=options.order,
+        BATCH_INVARIANT=options.batch_invariant,
         PROGRAM_EACH=programs == outputs,
         **fixed,
         **_sweep_arguments(call.values, shape),
@@ -92,13 +93,15 @@ def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
 def _plan_proposals(call: DrawTensors, options: DrawOptions, fixed: dict[str, Any]) -> tuple[int, Plan]:
     """Return the number of slices in a row, and a launcher that returns the proposals.
 
-    There are no proposals if they would take more than a quarter of the input's memory.
+    There are no proposals if they would take more than a quarter of the input's memory. So they depend on the batch,
+    and a batch-invariant call has none.
     """
     shape, outputs = shape_of(call.values, options.is_logits, SLICE_TOKENS, SLICE_WARPS), len(call.tokens)
     tiles = triton.cdiv(call.values.shape[1], shape.depth * shape.across * shape.block)
     slices = max(1, min(tiles, MAX_SLICES.value, PROPOSING_PROGRAMS // outputs))
     size = (outputs, HEADER_ROWS.value + slices, PROPOSALS.value)
-    if not options.top_p_alone or math.prod(size) * torch.float32.itemsize > call.values.nbytes // 4:
+    is_wanted = options.has_top_p and not (options.has_top_k or options.batch_invariant)
+    if not is_wanted or math.prod(size) * torch.float32.itemsize > call.values.nbytes // 4:
         return 0, do_nothing
     arguments = fixed | _sweep_arguments(call.values, shape)
     launch = bind(propose_kernel, call.values.device, (outputs * slices,), n_slices=slices, **arguments)

@@ -15,14 +15,15 @@ def count_and_mass_above(values: Tensor, probs: Tensor) -> tuple[Tensor, Tensor]
     return count, sums.gather(-1, count)
 
 
-def kept(values: Tensor, probs: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, top_k_first: bool) -> Tensor:
+def kept(values: Tensor, probs: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, order: str = "joint") -> Tensor:
     """Which tokens the filters keep. `values` gives the order, and the parameters are columns."""
     count, mass = count_and_mass_above(values, probs)
     by_top_k = (count < top_k) | (top_k <= 0)
-    if top_k_first:
-        mass = mass / (probs * by_top_k).sum(-1, keepdim=True)
-    by_top_p = ~((mass >= top_p) & (top_p < 1))
     by_min_p = ~(probs < min_p * probs.amax(-1, keepdim=True))
+    if order != "joint":
+        before_top_p = by_top_k & by_min_p if order == "min_p_first" else by_top_k
+        mass = mass / (probs * before_top_p).sum(-1, keepdim=True)
+    by_top_p = ~((mass >= top_p) & (top_p < 1))
     return (by_top_k & by_top_p & by_min_p) | (count == 0)
 
 
@@ -36,11 +37,11 @@ def softmax(logits: Tensor, temperature: Tensor) -> Tensor:
 def draw(call: DrawTensors, options: DrawOptions, numbers: Numbers) -> None:
     temperature, top_k, top_p, min_p = _parameters(call, numbers)
     values, probs = _drawable(call.values, temperature, options.is_logits)
-    weights = probs * kept(values, probs, top_k, top_p, min_p, options.top_k_first)
+    weights = probs * kept(values, probs, top_k, top_p, min_p, options.order)
     greedy = torch.nn.functional.one_hot(values.argmax(-1), values.shape[-1]) * (probs > 0)
     ends = torch.where(temperature > 0, weights, greedy).cumsum(-1)
     rows = torch.arange(len(values), device=values.device) if call.indices is None else call.indices
-    uniforms = _uniforms(call, numbers).to(values.device)
+    uniforms = _uniforms(call, numbers, options.batch_invariant).to(values.device)
     call.tokens.zero_()
     valid = torch.zeros_like(rows, dtype=torch.bool)
     for row, total in enumerate(ends[:, -1].tolist()):
@@ -58,7 +59,7 @@ def rewrite(call: RewriteTensors, options: RewriteOptions, numbers: Numbers) -> 
         call.output.copy_(softmax(call.values.detach().double(), temperature))
         return
     values, probs = _drawable(call.values, temperature, options.is_logits)
-    keep = kept(values, probs, top_k, top_p, min_p, top_k_first=False)
+    keep = kept(values, probs, top_k, top_p, min_p)
     if options.result == "mask":
         call.output.copy_(values.where(keep, -torch.inf))
     else:
@@ -85,7 +86,7 @@ def _parameters(call: DrawTensors | RewriteTensors, numbers: Numbers) -> list[Te
     return [column.double()[:, None] for column in columns]
 
 
-def _uniforms(call: DrawTensors, numbers: Numbers) -> Tensor:
+def _uniforms(call: DrawTensors, numbers: Numbers, batch_invariant: bool) -> Tensor:
     seeds, offsets = (
         [word % 2**64 for word in ([number] if words is None else words.tolist())]
         for words, number in ((call.seed, numbers.seed_number), (call.offset, numbers.offset_number))
@@ -93,7 +94,7 @@ def _uniforms(call: DrawTensors, numbers: Numbers) -> Tensor:
     if len(seeds) == len(offsets) == 1:
         return torch.from_numpy(_stream(seeds[0], offsets[0], 0).random(len(call.tokens)))
     outputs = range(len(call.tokens))
-    streams = (_stream(seeds[n % len(seeds)], offsets[n % len(offsets)], n) for n in outputs)
+    streams = (_stream(seeds[n % len(seeds)], offsets[n % len(offsets)], 0 if batch_invariant else n) for n in outputs)
     return torch.tensor([stream.random() for stream in streams], dtype=torch.float64)
 
 

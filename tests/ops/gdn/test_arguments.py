@@ -38,7 +38,7 @@ BAD_DECODE = {
     "A_log has dtype torch.bfloat16; expected torch.float32": lambda c: {"A_log": c["A_log"].bfloat16()},
     "dt_bias is a ndarray": lambda c: {"dt_bias": c["dt_bias"].numpy()},
     "v has HV=4 heads; expected a multiple of q's H=3": lambda c: dict.fromkeys("qk", c["q"][:, :, [0, 1, 1]]),
-    "initial_state has dtype torch.float16": lambda c: {POOL: c[POOL].half()},
+    "initial_state has dtype torch.float64": lambda c: {POOL: c[POOL].double()},
     "initial_state has shape [5, 4, 8, 4]; expected [P, HV=4, V=4, K=8]": lambda c: {POOL: c[POOL].mT},
     "initial_state has strides [128, 32, 1, 4]": lambda c: {POOL: c[POOL].mT.contiguous().mT},
     "initial_state is written, but its elements overlap": lambda c: {POOL: c[POOL][:1].expand(5, -1, -1, -1)},
@@ -88,7 +88,10 @@ TOKEN_SLOTS = {"ssm_state_indices": indices([[1, 2], [3, 4]]), "disable_state_up
         ({READS: None}, "initial_state_indices is None"),
         (TOKEN_SLOTS | {"disable_state_update": None}, "disable_state_update=None; it needs False"),
         (TOKEN_SLOTS | {BUFFER: torch.empty(2, 2, 4, 4, 8)}, "are both given"),
-        (TOKEN_SLOTS | {"ssm_state_indices": indices([1, 2])}, "ssm_state_indices has shape [2]; expected [B=2, T=2]"),
+        (
+            TOKEN_SLOTS | {"ssm_state_indices": indices([1, 2])},
+            "ssm_state_indices has shape [2]; expected [B=2, columns]",
+        ),
     ],
 )
 def test_bad_mtp_argument(change, message):

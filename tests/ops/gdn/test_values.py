@@ -57,14 +57,26 @@ def test_model_shapes_in_a_padded_pool(backend, device, state, heads):
 
 @every_kernel
 @both_states
-# 4 fills a round of token preparation, and the tensor-core kernel; 5 and 9 start another round.
-@pytest.mark.parametrize("tokens", [2, 3, 4, 5, 9])
+# 4 fills a round of token preparation, and 5 starts another. 8 fills the tensor-core kernel, and 9 is too many for it.
+@pytest.mark.parametrize("tokens", [2, 3, 4, 5, 8, 9])
 def test_several_tokens(backend, device, state, tokens):
     call = make_call((2, -1, 0, 7, 1), tokens=tokens, state=state, device=device)
     assert_matches_reference(backend, call | {"output_state_indices": indices([3, 2, -1, 0, 1], device)})
     assert_matches_reference(backend, call | {"disable_state_update": True})
     buffer = torch.randn(6, tokens + 2, 2, 128, 128, device=device).to(state)
     assert_matches_reference(backend, call | {"intermediate_states_buffer": buffer[:, : tokens + 1]})
+
+
+@pytest.mark.gpu
+@both_states
+@pytest.mark.parametrize(("batch", "tokens"), [(40, 1), (9, 6), (40, 7)])
+@pytest.mark.parametrize("normalise", [True, False])
+def test_large_batches_on_tensor_cores(state, batch, tokens, normalise):
+    call = make_call(
+        range(-1, batch), tokens=tokens, key_heads=16, heads=32, pool_slots=batch, state=state, device="cuda"
+    )
+    call["k"] /= 12
+    assert_matches_reference("cute", call | {"use_qk_l2norm": normalise})
 
 
 @every_backend

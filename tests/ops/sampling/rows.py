@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from tests.ops.backends import CPU, TRITON_GPU
+from tests.ops.backends import CPU, CUTE_GPU, TRITON_GPU
 
+is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+needs_hopper = [*CUTE_GPU.marks, pytest.mark.skipif(not is_hopper, reason="needs a Hopper GPU")]
+HOPPER = pytest.param(*CUTE_GPU.values, id="cute", marks=needs_hopper)
 every_backend = pytest.mark.parametrize(("backend", "device"), [*CPU, TRITON_GPU])
 every_kernel = pytest.mark.parametrize(("backend", "device"), [CPU[1], TRITON_GPU])
+# The Hopper kernel draws tokens, and rewrites no rows.
+every_sampler = pytest.mark.parametrize(("backend", "device"), [*CPU, TRITON_GPU, HOPPER])
 
 
 def make_logits(shape, vocabulary, rows=1):
@@ -23,12 +28,15 @@ def above(row):
     return (np.cumsum(counts) - counts)[where], np.concatenate([[0], np.cumsum(sums)[:-1]])[where]
 
 
-def kept_probs(probs, top_k=0, top_p=1.0, min_p=0.0, top_k_first=True):
+def kept_probs(probs, top_k=0, top_p=1.0, min_p=0.0, order="top_k_first"):
     """One row after the filters, renormalised."""
     count, mass = above(probs)
     probs = probs.double().cpu().numpy()
     keep = count < (top_k if top_k > 0 else len(probs))
+    by_min_p = probs >= min_p * probs.max()
+    if order == "min_p_first":
+        keep &= by_min_p
     if top_p < 1:
-        keep &= mass < top_p * (probs[keep].sum() if top_k_first else 1)
-    keep &= probs >= min_p * probs.max()
+        keep &= mass < top_p * (1 if order == "joint" else probs[keep].sum())
+    keep &= by_min_p
     return probs * keep / probs[keep].sum()

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 import kernellib
 from kernellib.ops import sampling
-from tests.ops.sampling.rows import every_backend
+from tests.ops.sampling.rows import every_backend, every_sampler
 
 INF, NAN = float("inf"), float("nan")
 both = sampling.top_k_top_p_sampling_from_probs
@@ -35,7 +35,7 @@ def draws(sampler, probs, count):
     return sampler(probs, indices=indices, seed=3).tolist()
 
 
-@every_backend
+@every_sampler
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_an_infinity_is_always_drawn(backend, device, name):
     """The long row takes the proposals of top-p, and its finite values are as large as they can be."""
@@ -48,7 +48,7 @@ def test_an_infinity_is_always_drawn(backend, device, name):
             assert (tokens.item(), valid.item()) == (token, True)
 
 
-@every_backend
+@every_sampler
 @pytest.mark.parametrize("name", ["plain", "top-k first, shortlist"])
 @pytest.mark.parametrize("value", [INF, 3e38])
 def test_tied_tokens_are_equally_likely_however_they_fall_into_blocks(backend, device, name, value):
@@ -68,7 +68,7 @@ def test_tiny_probabilities_are_renormalised_too(backend, device, scale):
         torch.testing.assert_close(sampling.top_p_renorm_probs(shares * scale, 1.0), shares)
 
 
-@every_backend
+@every_sampler
 def test_a_refused_draw_is_repeated_among_sums_that_overflow(backend, device):
     """Nearly every first draw is refused. Tokens 7 and 135 share a column, whose sum overflows too."""
     probs = row_with({7: 3e38, 135: 3e38, 140: 2e38}, device, background=1e38)

@@ -7,8 +7,10 @@ import kernellib
 from kernellib.bench.timing import extra_bytes
 from kernellib.incidents.gdn.overflow import allocate
 from kernellib.ops import sampling
+from kernellib.ops._launch.cute_launch import compile_kernel
 from kernellib.ops.sampling import _draw_kernel
-from tests.ops.sampling.rows import every_backend, every_kernel
+from tests.ops.backends import TRITON_GPU
+from tests.ops.sampling.rows import HOPPER, every_backend, every_kernel
 
 
 @every_kernel
@@ -61,12 +63,13 @@ def test_each_replay_of_a_graph_draws_afresh(has_generator):
     assert len(replays) == 5
 
 
-@pytest.mark.gpu
-def test_new_batch_sizes_and_numbers_need_no_new_kernel():
+@pytest.mark.parametrize(("backend", "device"), [TRITON_GPU, HOPPER])
+def test_new_batch_sizes_and_numbers_need_no_new_kernel(backend, device):
     kernels = set()
     for rows in (1, 16, 37):
-        sampling.sample(torch.randn(rows, 32_000, device="cuda"), top_k=rows, top_p=1 / rows, seed=rows**12)
-        kernels.add(len(_draw_kernel.draw_kernel.device_caches[0][0]))
+        with kernellib.backend(backend):
+            sampling.sample(torch.randn(rows, 32_000, device=device), top_k=rows, top_p=1 / rows, seed=rows**12)
+        kernels.add((len(_draw_kernel.draw_kernel.device_caches[0][0]), compile_kernel.cache_info().misses))
     assert len(kernels) == 1
 
 

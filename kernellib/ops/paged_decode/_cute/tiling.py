@@ -18,6 +18,7 @@ MAX_WARP_DIMENSIONS = 256
 # What follows a part's sums: its peak, its total, its fault, and padding.
 PART_TAIL = 4
 NOTE_SIZE = 4
+HEADS = 1
 
 
 @dataclass(frozen=True)
@@ -108,4 +109,5 @@ def choose_tiling(kv_heads: int, group: int, query_tokens: int, head_size: int, 
     octets = min(all_octets, 2, MAX_WARP_DIMENSIONS // head_size)
     slices = min(MAX_WARPS, math.ceil(all_octets / octets))
     tiles = min(STAGE_BYTES // (2 * TILE * head_size * itemsize), 1 << (MAX_WARPS // slices).bit_length() - 1)
-    return Tiling(kv_heads, group, query_tokens, head_size, itemsize, 1, tiles, slices, octets)
+    heads = math.gcd(math.gcd(HEADS, kv_heads), tiles)
+    return Tiling(kv_heads, group, query_tokens, head_size, itemsize, heads, tiles // heads, slices, octets)
