@@ -128,10 +128,11 @@ def extreme(which: str, kind: str, first: Int32, second: Int32) -> Int32:
     return _word(f"{which}.NaN.{kind} $0, $1, $2;", first, second)
 
 
-def tally_if_above(mass: Float32, count: Int32, weight: Float32, number: Float32, edge: Float32) -> list[Any]:
-    """Add the weight to the mass and 1 to the count, if the number is above the edge."""
-    text = "{.reg .pred p; setp.gt.f32 p, $5, $6; mov.f32 $0, $2; mov.b32 $1, $3; @p add.f32 $0, $0, $4; "
-    return inline_ptx(text + "@p add.s32 $1, $1, 1;}", [Float32, Int32], mass, count, weight, number, edge)
+def add_if_above(total: Any, addend: Any, number: Float32, edge: Float32) -> Any:
+    """For a Float32 or an Int32 total."""
+    add = "add.f32" if isinstance(total, Float32) else "add.s32"
+    text = f"{{.reg .pred p; setp.gt.f32 p, $3, $4; mov.b32 $0, $1; @p {add} $0, $0, $2;}}"
+    return inline_ptx(text, [type(total)], total, addend, number, edge)[0]
 
 
 def multiply_add(first: Float32, second: Float32, addend: Float32) -> Float32:
@@ -282,10 +283,14 @@ def load_global(address: Int64, count: int, is_live: Boolean | bool = True, othe
     return inline_ptx(text, [Int32] * count, address, Int32(is_live))
 
 
-def store_global(address: Int64, words: Sequence[Int32], condition: Boolean | bool = True) -> None:
-    """One, two or four words."""
-    store = f"st.global{f'.v{len(words)}' * (len(words) > 1)}.b32 [$0], {_registers(2, len(words))};"
-    inline_ptx(f"{{.reg .pred p; setp.ne.s32 p, $1, 0; @p {store}}}", [], address, Int32(condition), *words)
+def load_global_bits(address: Int64, bits: int, is_live: Boolean) -> Int32:
+    """An unsigned number of 16 or 32 bits. Unless `is_live`, nothing is read and it is 0."""
+    text = f"{{.reg .pred p; setp.ne.s32 p, $2, 0; mov.b32 $0, 0; @p ld.global.u{bits} $0, [$1];}}"
+    return _word(text, address, Int32(is_live))
+
+
+def store_global(address: Int64, words: Sequence[Int32]) -> None:
+    inline_ptx(f"st.global.v{len(words)}.b32 [$0], {_registers(1, len(words))};", [], address, *words)
 
 
 def store_global_half(address: Int64, word: Int32, condition: Boolean) -> None:
@@ -339,9 +344,12 @@ def wait(barrier: Int32, parity: Int32) -> None:
     inline_ptx(text, [], barrier, parity)
 
 
-def copy_vector(target: Int32, source: Int64, is_live: Boolean) -> None:
+def copy_vector(target: Int32, source: Int64, is_live: Boolean | bool = True) -> None:
     """Start to copy 16 bytes from global memory. Unless `is_live`, nothing is read and zeros are written."""
     # It has no cache hint, since with one ptxas 12.9 can emit an illegal instruction, whose descriptor is `desc[UR1]`.
+    if is_live is True:
+        inline_ptx("cp.async.cg.shared.global [$0], [$1], 16;", [], target, source)
+        return
     text = "{.reg .pred p; setp.eq.s32 p, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, p;}"
     inline_ptx(text, [], target, source, Int32(is_live))
 

@@ -2,20 +2,21 @@
 
 Token by token, each costs four multiply-adds an element, and with several the kernel is no longer bound by memory. But
 a token only ever needs the sums S.k and S.q, and those follow from the first state and the products between the
-vectors. So for each tile of 16 rows, a warp:
+vectors. So a block, which takes a whole head:
 
-1. multiplies the tile by all the tokens' k and q (`_mma_state.py`);
-2. runs the recurrence on those few numbers, which gives the outputs and a weight w for each row and token
-   (`_mma_tokens.py`);
-3. adds the outer products of w and k to the decayed tile.
+1. multiplies the state, and the tokens' k and q, by all those vectors (`_mma_state.py`);
+2. runs the recurrence on those few numbers, a row to each thread, which gives the outputs and a weight w for each row
+   and token (`_mma_tokens.py`);
+3. adds the outer products of w and k to the decayed state.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, const_expr
 
+from kernellib.ops._hopper import ptx
 from kernellib.ops.gdn import _mma_state as state
 from kernellib.ops.gdn import _mma_tokens as tokens
 from kernellib.ops.gdn._cute_common import (
@@ -27,21 +28,19 @@ from kernellib.ops.gdn._cute_common import (
     skipped_output,
     wait_for_previous_kernel,
 )
-from kernellib.ops.gdn._mma_state import Share, by_column, store_updated
+from kernellib.ops.gdn._mma_state import Place, Staging, store_updated
+from kernellib.ops.gdn._mma_tokens import load_keys, store_outputs, tabulate
 
 
 @dataclass(frozen=True)
 class GdnDecodeMma:
-    share: Share
+    staging: Staging
     normalise: bool
     write_back: bool
     first_slot: int
     index_bits: int
     early_launch: bool
-
-    @property
-    def rows(self) -> int:
-        return self.share.rows
+    rows: ClassVar[int] = HEAD_SIZE
 
     @cute.jit
     def __call__(
@@ -67,10 +66,10 @@ class GdnDecodeMma:
     ) -> None:
         inputs = Inputs(mQ, mK, mV, mA, mB, mALog, mDtBias)
         self.kernel(inputs, mPool, Indices(mReadSlots, mWriteSlots), mOutput, scale).launch(
-            grid=(mV.shape[0] * mV.shape[2] * (HEAD_SIZE // self.rows), 1, 1),
-            block=(self.share.warps * WARP, 1, 1),
-            smem=self.share.shared_bytes,
-            min_blocks_per_mp=self.share.resident,
+            grid=(mV.shape[0] * mV.shape[2], 1, 1),
+            block=(HEAD_SIZE, 1, 1),
+            smem=self.staging.shared_bytes,
+            min_blocks_per_mp=self.staging.resident,
             stream=stream,
             use_pdl=self.early_launch,
         )
@@ -79,24 +78,43 @@ class GdnDecodeMma:
     def kernel(
         self, inputs: Inputs, mPool: cute.Tensor, indices: Indices, mOutput: cute.Tensor, scale: Float32
     ) -> None:
-        share, Index = self.share, Int64 if const_expr(self.index_bits == 64) else Int32
-        _, n_tokens, heads, _ = mOutput.shape
-        place = state.find_place(share, heads)
+        Index = Int64 if const_expr(self.index_bits == 64) else Int32
+        place = state.find_place(mOutput.shape[2])
         if const_expr(self.early_launch):
             wait_for_previous_kernel()
         read_slot, write_slot, live = find_slots(mPool, indices, place.request, self.first_slot, Index)
-        loaded = tokens.load_tokens(share, place, inputs)
-        state.start_copies(share, place, mPool[read_slot, place.head, None, None], live)
+        if live:
+            source, target = [mPool[slot, place.head, None, None].iterator.toint() for slot in (read_slot, write_slot)]
+            self.advance(place, inputs, source, target, write_slot >= self.first_slot, mOutput, scale)
+        else:
+            store_outputs(place, mOutput, [skipped_output(read_slot, self.first_slot)] * self.staging.tokens)
 
-        factors = tokens.prepare(place, loaded, n_tokens, scale, self.normalise)
-        fades, decay = tokens.later_products(place, factors.alphas)
-        filler = skipped_output(read_slot, self.first_slot)
-        for tile in range_constexpr(share.tiles):
-            with_k, with_q = state.times_vectors(share, place, tile, (loaded.keys, loaded.queries))
-            weights, outputs = tokens.recur(place, factors, loaded.values[tile], with_k, with_q)
-            tokens.store_outputs(place, tile, mOutput, outputs, live, filler)
-            if const_expr(self.write_back):
-                faded = [weights[at] * fades[at % 2] for at in range(4)]
-                if live & (write_slot >= self.first_slot):
-                    updates = [(faded, by_column(loaded.keys))]
-                    store_updated(share, place, tile, mPool[write_slot, place.head, None, None], decay, updates)
+    @cute.jit
+    def advance(
+        self,
+        place: Place,
+        inputs: Inputs,
+        source: Int64,
+        target: Int64,
+        is_stored: Boolean,
+        mOutput: cute.Tensor,
+        scale: Float32,
+    ) -> None:
+        staging = self.staging
+        loaded = tokens.start_loads(staging, place, inputs)
+        state.start_copies(staging, place, source)
+        ptx.wait_for_copies()
+        cute.arch.sync_threads()
+
+        octets = tokens.load_octets(staging, place)
+        if place.row < WARP:
+            tabulate(staging, place, octets, octets, 0, 2 * staging.tokens, [1.0, 1.0])
+        sums = state.state_times(staging, place, octets)
+        cute.arch.sync_threads()
+
+        steps = tokens.recur(staging, loaded, sums, mOutput.shape[1], self.normalise)
+        store_outputs(place, mOutput, [scale * each for each in steps.outputs])
+        if const_expr(self.write_back):
+            decay, weights = tokens.fade(steps)
+            if is_stored:
+                store_updated(staging, place, target, decay, weights, [load_keys(staging, place)])

@@ -11,8 +11,7 @@ from kernellib.ops.gdn._arguments import Options, Tensors
 from kernellib.ops.gdn._cute_common import HEAD_SIZE
 from kernellib.ops.gdn._cute_kernel import GdnDecode, Tile
 from kernellib.ops.gdn._cute_mma_kernel import GdnDecodeMma
-from kernellib.ops.gdn._mma_state import Share
-from kernellib.ops.gdn._mma_tokens import GROUP
+from kernellib.ops.gdn._mma_state import Staging
 from kernellib.ops.gdn._operation import tensor_core_obstacle
 
 # On an H200, the fastest block for one token is one warp with 4 KB of state. Smaller blocks finish faster than the card
@@ -27,10 +26,12 @@ FEW_HEADS_TILE = Tile(warps=1, row_threads=8, thread_rows=1)
 SEVERAL_TOKENS_TILE = Tile(warps=4, row_threads=8, thread_rows=2)
 # For one token, the tensor-core kernel is 3% faster from 1,024 heads in a batch, and 8% slower at 256.
 MMA_HEADS_FOR_ONE_TOKEN = 1024
+# The tensor-core kernels are compiled for up to so many tokens. One `mma.sync` takes the k and the q of four.
+TOKEN_ROOMS = (1, 4, 8)
 
 
-def choose_share(heads_in_batch: int, pool: Tensor) -> Share:
-    return Share(8, 1, 2, pool.itemsize) if heads_in_batch < 256 else Share(4, 2, 3, pool.itemsize)
+def room_for(tokens: int) -> int:
+    return next(room for room in TOKEN_ROOMS if tokens <= room)
 
 
 def choose_kernel(call: Tensors, options: Options, arch: int, index_bits: int = 64) -> GdnDecode | GdnDecodeMma:
@@ -40,10 +41,10 @@ def choose_kernel(call: Tensors, options: Options, arch: int, index_bits: int = 
     if (
         not tensor_core_obstacle(call.q, call.k, call.pool)
         and all(each is None for each in (call.steps, call.token_slots, call.starts))
-        and tokens <= GROUP
+        and tokens <= TOKEN_ROOMS[-1]
         and (tokens > 1 or (call.pool.dtype == torch.bfloat16 and heads_in_batch >= MMA_HEADS_FOR_ONE_TOKEN))
     ):
-        return GdnDecodeMma(choose_share(heads_in_batch, call.pool), *choices)
+        return GdnDecodeMma(Staging(call.pool.itemsize, room_for(tokens)), *choices)
     if tokens > (1 if call.starts is None else call.requests):
         return GdnDecode(SEVERAL_TOKENS_TILE, *choices)
     if heads_in_batch < FEW_HEADS:

@@ -1,52 +1,72 @@
-"""Tiles of a state on tensor cores: their products with vectors, and the sum that gives the next state.
+"""A head's state on tensor cores: its products with vectors, and the sum that gives the next state.
 
-A tile has 16 rows. In `mma.sync`, thread 4 * group + member holds two rows, and here they are 2 * group and the next.
-A dot product does not depend on the order of its columns, so a thread passes its 16-byte loads on as they are, and
-loads the same columns of every vector. A result is four numbers: each of the two rows with each of two tokens, which
-are 2 * member and the next.
+A block of four warps takes a head, and thread r looks after row r. In `mma.sync`, lane 4 * group + member holds a part
+of each of its group's rows instead, and `swap_in_group` goes between the two. A dot product does not depend on the
+order of its columns, so a thread passes its 16-byte loads on as they are, and loads the same columns of every vector.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Float32, Int32, Int64
 
 from kernellib.ops._hopper import ptx
 from kernellib.ops._launch.operation import VECTOR_BYTES
 from kernellib.ops.gdn._cute_common import HEAD_SIZE, WARP
 
-TILE_ROWS, MEMBERS = 16, 4
+MEMBERS, GROUPS = 4, 8
 # A thread's share of a bf16 vector, in words of two columns.
 WORDS = HEAD_SIZE // MEMBERS // 2
 TF32_BITS, BF16_BITS = -(1 << 13), -(1 << 16)
+# What the four members read of a row at once.
+RUN_BYTES = MEMBERS * VECTOR_BYTES
+SM_SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024
 
 Words = list[Int32]
-Result = list[Float32]
 
 
 @dataclass(frozen=True)
-class Share:
-    """What one block takes of a head."""
+class Staging:
+    """Shared memory holds the state, then the vectors k0, q0, k1, q1 and so on, and then a table of their products."""
 
-    warps: int
-    tiles: int  # For each warp.
-    resident: int  # The blocks that must fit an SM together, which limits a thread's registers.
     itemsize: int  # Of the state.
+    tokens: int  # The most that a call may have.
+    entries: int = 0  # The keys of a ring, which follow the tokens' vectors.
 
     @property
-    def rows(self) -> int:
-        return self.warps * self.tiles * TILE_ROWS
+    def row_bytes(self) -> int:
+        return HEAD_SIZE * self.itemsize
 
     @property
     def loads(self) -> int:
         """For a thread's columns of one row."""
-        return HEAD_SIZE * self.itemsize // (MEMBERS * VECTOR_BYTES)
+        return self.row_bytes // RUN_BYTES
+
+    @property
+    def vector_pitch(self) -> int:
+        """The padding puts neighbouring groups' reads in different banks."""
+        return 2 * HEAD_SIZE + 2 * HEAD_SIZE // self.loads
 
     @property
     def shared_bytes(self) -> int:
-        return self.rows * HEAD_SIZE * self.itemsize
+        return HEAD_SIZE * self.row_bytes + (2 * self.tokens + self.entries) * (self.vector_pitch + 8 * self.tokens)
+
+    @property
+    def resident(self) -> int:
+        """The blocks that share an SM. More than these would leave a thread too few registers."""
+        return min(MOST[self.tokens > 1], SM_SHARED_BYTES // (self.shared_bytes + RESERVED_BYTES))
+
+    def vector_at(self, vector: Any) -> Int32:
+        return ptx.shared_memory() + HEAD_SIZE * self.row_bytes + vector * self.vector_pitch
+
+    def product_at(self, vector: Any, other: Any) -> Int32:
+        """`other` is one of the tokens' vectors."""
+        return self.vector_at(2 * self.tokens + self.entries) + 4 * (vector * 2 * self.tokens + other)
+
+
+MOST = [5, 4]
 
 
 class Place(NamedTuple):
@@ -54,129 +74,123 @@ class Place(NamedTuple):
 
     request: Int32
     head: Int32
-    thread: Int32
+    row: Int32
+    lane: Int32
     group: Int32
     member: Int32
-    row: Int32  # The first of its two rows in its warp's first tile.
 
 
-def find_place(share: Share, heads: int) -> Place:
-    rest, part = ptx.divide(cute.arch.block_idx()[0], HEAD_SIZE // share.rows)
-    thread = cute.arch.thread_idx()[0]
-    warp, lane = ptx.divide(thread, WARP)
-    group, member = ptx.divide(lane, MEMBERS)
-    row = part * share.rows + warp * (share.tiles * TILE_ROWS) + 2 * group
-    return Place(*ptx.divide(rest, heads), thread, group, member, row)
+def find_place(heads: int) -> Place:
+    row = cute.arch.thread_idx()[0]
+    lane = row & (WARP - 1)
+    return Place(*ptx.divide(cute.arch.block_idx()[0], heads), row, lane, *ptx.divide(lane, MEMBERS))
 
 
-def _columns_at(gRow: cute.Tensor, place: Place, load: int, nbytes: int) -> Int32:
-    return gRow.iterator.toint() + (load * MEMBERS + place.member) * nbytes
+def start_copies(staging: Staging, place: Place, head_at: Int64) -> None:
+    """Start to copy the warp's 32 rows to shared memory, 512 neighbouring bytes at a time.
 
-
-def load_vector(share: Share, place: Place, gVector: cute.Tensor, is_live: Boolean | bool = True) -> Words:
-    """The thread's columns of a bf16 vector, or zeros."""
-    count = WORDS // share.loads
-    addresses = (_columns_at(gVector, place, load, 4 * count) for load in range(share.loads))
-    return [word for address in addresses for word in ptx.load_global(address, count, is_live)]
-
-
-def store_vector(share: Share, place: Place, gVector: cute.Tensor, words: Words, is_live: Boolean) -> None:
-    count = WORDS // share.loads
-    for load in range(share.loads):
-        ptx.store_global(_columns_at(gVector, place, load, 4 * count), words[load * count :][:count], is_live)
-
-
-def _staged_at(share: Share, place: Place, tile: int, row: int, load: int) -> Int32:
-    number = (tile * 2 + row) * share.loads + load
-    return ptx.shared_memory() + (number * share.warps * WARP + place.thread) * VECTOR_BYTES
-
-
-def start_copies(share: Share, place: Place, gHead: cute.Tensor, is_live: Boolean) -> None:
-    """Start to read all of the warp's tiles. They wait in shared memory, where they take up no registers.
-
-    Each thread later reads only what it copied itself, so no barrier is needed.
+    Two groups read at once, and their rows would lie in the same banks. So an odd group's rows swap neighbouring runs.
     """
-    for tile in range(share.tiles):
-        for row in range(2):
-            gRow = gHead[place.row + tile * TILE_ROWS + row, None]
-            for load in range(share.loads):
-                source = _columns_at(gRow, place, load, VECTOR_BYTES)
-                ptx.copy_vector(_staged_at(share, place, tile, row, load), source, is_live)
-        ptx.commit_copies()
+    first = (place.row - place.lane) * staging.row_bytes + place.lane * VECTOR_BYTES
+    targets, source = [ptx.shared_memory() + (first ^ twist) for twist in (0, RUN_BYTES)], head_at + Int64(first)
+    for offset in range(0, WARP * staging.row_bytes, WARP * VECTOR_BYTES):
+        ptx.copy_vector(targets[offset // (MEMBERS * staging.row_bytes) % 2] + offset, source + offset)
 
 
-def times_vectors(share: Share, place: Place, tile: int, vectors: Sequence[Words]) -> list[Result]:
-    """Wait for a tile, and multiply it by each set of eight vectors, of which group g holds number g."""
-    ptx.wait_for_groups(share.tiles - 1 - tile)
-    sums, remainders = [list(ptx.ZEROS) for _ in vectors], [list(ptx.ZEROS) for _ in vectors]
-    for load in range(share.loads):
-        first, second = (ptx.load_words(_staged_at(share, place, tile, row, load), 4) for row in range(2))
-        for at in (0, 2):
-            left = [first[at], second[at], first[at + 1], second[at + 1]]
-            if share.itemsize == 2:
-                rights = [words[4 * load + at :][:2] for words in vectors]
-                sums = [ptx.mma(left, right, each, "bf16") for right, each in zip(rights, sums, strict=True)]
-                continue
-            # An fp32 state goes in as two tf32 terms, which keep 22 of its 24 bits.
-            high, low = _split([ptx.as_number(word) for word in left])
-            rights = [_widen(words[2 * load + at // 2]) for words in vectors]
-            sums = [ptx.mma(high, right, each, "tf32") for right, each in zip(rights, sums, strict=True)]
-            remainders = [ptx.mma(low, right, each, "tf32") for right, each in zip(rights, remainders, strict=True)]
-    if share.itemsize == 2:
-        return sums
-    return [[x + y for x, y in zip(*pair, strict=True)] for pair in zip(sums, remainders, strict=True)]
+def _offset_in_head(staging: Staging, place: Place) -> Int32:
+    """Of the thread's first columns in its group's first row."""
+    return (place.row - place.member) * staging.row_bytes + place.member * VECTOR_BYTES
 
 
-def times_keys(keys: Words, queries: Words, others: Words) -> Result:
-    """The products of token `group`'s k, and then of its q, with the other vectors 2 * member and the next."""
+def _load_rows(staging: Staging, place: Place, load: int) -> list[Words]:
+    """Four words of each of the group's four rows."""
+    start = ptx.shared_memory() + (_offset_in_head(staging, place) ^ ((place.group + load) & 1) * RUN_BYTES)
+    return [ptx.load_words(start + row * staging.row_bytes + load // 2 * 2 * RUN_BYTES, 4) for row in range(MEMBERS)]
+
+
+def load_vector(staging: Staging, place: Place, vector: Int32) -> Words:
+    """The thread's columns of a vector in shared memory."""
+    count = WORDS // staging.loads
+    start = staging.vector_at(vector) + place.member * 4 * count
+    return [word for load in range(staging.loads) for word in ptx.load_words(start + load * MEMBERS * 4 * count, count)]
+
+
+def swap_in_group(place: Place, values: Sequence[Any]) -> list[Any]:
+    """A 4 x 4 transpose: a member's value n goes to member n."""
+    values = list(values)
+    for distance, lows in ((1, (0, 2)), (2, (0, 1))):
+        is_high = place.member & distance != 0
+        for low in lows:
+            first, second = values[low], values[low + distance]
+            got = cute.arch.shuffle_sync_bfly(ptx.select(is_high, first, second), distance)
+            values[low], values[low + distance] = ptx.select(is_high, got, first), ptx.select(is_high, second, got)
+    return values
+
+
+def state_times(staging: Staging, place: Place, octets: Sequence[Words]) -> list[Float32]:
+    """The products of the thread's own row with the tokens' vectors. In each octet, group g holds vector g."""
+    # The sums of each octet with two pairs of rows. An fp32 state goes in as two tf32 terms, which keep 22 bits.
+    sums = [[[list(ptx.ZEROS) for _term in range(staging.itemsize // 2)] for _pair in range(2)] for _ in octets]
+    for load in range(staging.loads):
+        rows = _load_rows(staging, place, load)
+        for at, pair in ((0, 0), (0, 1), (2, 0), (2, 1)):
+            left = [rows[2 * pair + row][at + step] for step in range(2) for row in range(2)]
+            terms, kind = ([left], "bf16") if staging.itemsize == 2 else (_tf32_terms(left), "tf32")
+            for words, own in zip(octets, sums, strict=True):
+                right = words[4 * load + at :][:2] if staging.itemsize == 2 else _widen(words[2 * load + at // 2])
+                own[pair] = [ptx.mma(term, right, each, kind) for term, each in zip(terms, own[pair], strict=True)]
+    products = []
+    for own in sums:
+        # A member has each row's products with one token's k and q, and needs one row's with every token's.
+        totals = [sum((term[at] for term in terms[1:]), terms[0][at]) for terms in own for at in range(4)]
+        with_k, with_q = swap_in_group(place, totals[0::2]), swap_in_group(place, totals[1::2])
+        products += [each for token in zip(with_k, with_q, strict=True) for each in token]
+    return products[: 2 * staging.tokens]
+
+
+def vectors_times(first: Words, second: Words, octet: Words) -> list[Float32]:
+    """The products of two of the group's vectors with the octet's vectors 2 * member and the next."""
     sums = list(ptx.ZEROS)
     for at in range(0, WORDS, 2):
-        sums = ptx.mma([keys[at], queries[at], keys[at + 1], queries[at + 1]], others[at : at + 2], sums, "bf16")
+        sums = ptx.mma([first[at], second[at], first[at + 1], second[at + 1]], octet[at : at + 2], sums, "bf16")
     return sums
 
 
-def add_weighted(sums: Result, weights: Result, factors: Sequence[Float32]) -> Result:
-    """Add to each row's sum for token t the row's weights of eight keys, each times that key's factor for t.
-
-    Group t holds the factors for token t, as `times_keys` leaves them. Three products of tf32 terms keep 21 bits.
-    """
-    (high, low), (high_factors, low_factors) = _split([weights[at] for at in (0, 2, 1, 3)]), _split(factors)
-    added = list(ptx.ZEROS)
-    for left, right in ((low, high_factors), (high, low_factors), (high, high_factors)):
-        added = ptx.mma(left, right, added, "tf32")
-    return [x + y for x, y in zip(sums, added, strict=True)]
-
-
-def by_column(keys: Words) -> Words:
-    """Transpose eight keys between the threads, for a product that sums over the keys."""
-    return [ptx.transpose(word) for word in keys]
-
-
 def store_updated(
-    share: Share, place: Place, tile: int, gHead: cute.Tensor, decay: Float32, updates: Sequence[tuple[Result, Words]]
+    staging: Staging, place: Place, head_at: Int64, decay: Float32, weights: list[Float32], keys: Sequence[Words]
 ) -> None:
-    """Store `decay * tile + weights @ keys`, summed over some weights and their keys from `by_column`."""
-    # Tensor cores take bf16, so a weight is split into terms of 8 bits each: two for a bf16 state, and three for fp32.
-    terms = [(term, keys) for weights, keys in updates for term in _bf16_terms(weights, 2 + (share.itemsize == 4))]
+    """Store `decay * state + weights @ keys`. The weights are the thread's own row's, eight for each octet of keys."""
+    terms = []
+    for octet, words in enumerate(keys):
+        # The sum now runs over the keys, so they are transposed. Tensor cores take bf16, so a weight is split into
+        # terms of 8 bits each: two for a bf16 state, and three for fp32.
+        columns = [ptx.transpose(word) for word in words]
+        split = _bf16_terms(weights[octet * GROUPS :][:GROUPS], 2 + (staging.itemsize == 4))
+        terms += [(swap_in_group(place, term), columns) for term in split]
     if len(terms) % 2:
-        terms.append(([Int32(0), Int32(0)], terms[-1][1]))
-    words_in_load = WORDS // share.loads
-    for load in range(share.loads):
-        rows = [ptx.load_words(_staged_at(share, place, tile, row, load), 4) for row in range(2)]
+        terms.append(([Int32(0)] * MEMBERS, terms[-1][1]))
+    target, words_in_load = head_at + Int64(_offset_in_head(staging, place)), WORDS // staging.loads
+    for load in range(staging.loads):
+        rows = _load_rows(staging, place, load)
         for at in range(words_in_load):
-            word, added = load * words_in_load + at, list(ptx.ZEROS)
-            for (term, keys), (next_term, next_keys) in zip(terms[::2], terms[1::2], strict=True):
-                added = ptx.mma([*term, *next_term], [keys[word], next_keys[word]], added, "bf16")
+            added = [each for pair in (0, 2) for each in _outer_sum(terms, pair, load * words_in_load + at)]
             for row, words in enumerate(rows):
-                old = _widen(words[at]) if share.itemsize == 2 else words[2 * at : 2 * at + 2]
+                old = _widen(words[at]) if staging.itemsize == 2 else words[2 * at : 2 * at + 2]
                 new = [decay * ptx.as_number(each) + added[2 * row + step] for step, each in enumerate(old)]
-                if share.itemsize == 2:
-                    words[at] = ptx.pack(*new, kind="bf16")
+                if staging.itemsize == 2:
+                    words[at] = ptx.pack(new[0], new[1], "bf16")
                 else:
                     words[2 * at : 2 * at + 2] = map(ptx.as_word, new)
         for row, words in enumerate(rows):
-            gRow = gHead[place.row + tile * TILE_ROWS + row, None]
-            ptx.store_global(_columns_at(gRow, place, load, VECTOR_BYTES), words)
+            ptx.store_global(target + (row * staging.row_bytes + load * RUN_BYTES), words)
+
+
+def _outer_sum(terms: list[tuple[Words, Words]], row: int, word: int) -> list[Float32]:
+    """What the terms add to two columns of a row, and of the next row. One `mma.sync` takes two terms."""
+    added = list(ptx.ZEROS)
+    for (term, keys), (next_term, next_keys) in zip(terms[::2], terms[1::2], strict=True):
+        added = ptx.mma([*term[row : row + 2], *next_term[row : row + 2]], [keys[word], next_keys[word]], added, "bf16")
+    return added
 
 
 def _widen(pair: Int32) -> Words:
@@ -184,16 +198,17 @@ def _widen(pair: Int32) -> Words:
     return [pair << 16, pair & BF16_BITS]
 
 
-def _split(numbers: Sequence[Float32]) -> tuple[Words, Words]:
-    high = [ptx.as_word(number) & TF32_BITS for number in numbers]
-    return high, [ptx.as_word(number - ptx.as_number(word)) for number, word in zip(numbers, high, strict=True)]
+def _tf32_terms(words: Words) -> list[Words]:
+    high = [word & TF32_BITS for word in words]
+    return [high, [ptx.as_word(ptx.as_number(x) - ptx.as_number(y)) for x, y in zip(words, high, strict=True)]]
 
 
-def _bf16_terms(weights: Result, count: int) -> list[Words]:
-    """Each term has a word for each of the two rows."""
+def _bf16_terms(weights: list[Float32], count: int) -> list[Words]:
+    """Each term has eight weights in four words."""
     terms: list[Words] = []
+    weights = weights + [Float32(0.0)] * (GROUPS - len(weights))
     for _ in range(count):
-        terms.append([ptx.pack(*weights[at : at + 2], kind="bf16") for at in (0, 2)])
+        terms.append([ptx.pack(weights[at], weights[at + 1], "bf16") for at in range(0, GROUPS, 2)])
         rounded = [ptx.as_number(half) for pair in terms[-1] for half in _widen(pair)]
         weights = [weight - each for weight, each in zip(weights, rounded, strict=True)]
     return terms

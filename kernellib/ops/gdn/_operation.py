@@ -33,6 +33,7 @@ def tensor_core_obstacle(q: Tensor, k: Tensor, pool: Tensor, *ring: Tensor) -> s
         "q and k in bf16": q.dtype == k.dtype == torch.bfloat16,
         "a state in fp32 or bf16": pool.dtype != torch.float16,
         "rows of q, k and the state that start at multiples of 16 bytes": all(map(rows_aligned, (q, k, pool, *ring))),
+        "a state without gaps between its rows": all(each.stride(2) == each.shape[3] for each in (pool, *ring)),
     }
     return next((need for need, is_met in needs.items() if not is_met), None)
 

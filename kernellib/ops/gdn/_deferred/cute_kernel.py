@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass import Float32, Int32, Int64, const_expr
 
 from kernellib.ops._checks import check_grid
 from kernellib.ops._hopper import ptx
@@ -18,6 +18,7 @@ from kernellib.ops.gdn import _cute_plan
 from kernellib.ops.gdn import _mma_state as state
 from kernellib.ops.gdn import _mma_tokens as tokens
 from kernellib.ops.gdn._cute_common import (
+    HEAD_SIZE,
     WARP,
     Indices,
     Inputs,
@@ -28,13 +29,14 @@ from kernellib.ops.gdn._cute_common import (
 )
 from kernellib.ops.gdn._deferred import cute_ring as ring
 from kernellib.ops.gdn._deferred.arguments import ENTRIES, Options, Tensors
-from kernellib.ops.gdn._deferred.cute_ring import Ring, store_tokens
-from kernellib.ops.gdn._mma_state import Place, Result, Share
+from kernellib.ops.gdn._deferred.cute_ring import Ring, head_of, load_keys
+from kernellib.ops.gdn._mma_state import GROUPS, Place, Staging, store_updated
+from kernellib.ops.gdn._mma_tokens import store_outputs, tabulate
 
 
 @dataclass(frozen=True)
 class GdnDeferred:
-    share: Share
+    staging: Staging
     normalise: bool
     first_slot: int
     early_launch: bool
@@ -63,9 +65,9 @@ class GdnDeferred:
         inputs, mRing = Inputs(mQ, mK, mV, mA, mB, mALog, mDtBias), Ring(mKeys, mUpdates, mDecays, mCounts)
         self.kernel(inputs, mPool, mRing, mSlots, mAccepted, mOutput, scale).launch(
             grid=(mV.shape[0] * mV.shape[2], 1, 1),
-            block=(self.share.warps * WARP, 1, 1),
-            smem=self.share.shared_bytes,
-            min_blocks_per_mp=self.share.resident,
+            block=(HEAD_SIZE, 1, 1),
+            smem=self.staging.shared_bytes,
+            min_blocks_per_mp=self.staging.resident,
             stream=stream,
             use_pdl=self.early_launch,
         )
@@ -81,64 +83,61 @@ class GdnDeferred:
         mOutput: cute.Tensor,
         scale: Float32,
     ) -> None:
-        share = self.share
-        _, n_tokens, heads, _ = mOutput.shape
-        place = state.find_place(share, heads)
+        place = state.find_place(mOutput.shape[2])
         if const_expr(self.early_launch):
             wait_for_previous_kernel()
         slot, _, live = find_slots(mPool, Indices(mSlots), place.request, self.first_slot, Int64)
-        accepted = ENTRIES if const_expr(mAccepted is None) else clamp(mAccepted[place.request], ENTRIES)  # type: ignore[index]
-        loaded = tokens.load_tokens(share, place, inputs)
-        gHead, gRing = mPool[slot, place.head, None, None], ring.head_of(mRing, slot, place.head)
+        accepted = count_accepted(mAccepted, place.request)
+        if live:
+            head_at = mPool[slot, place.head, None, None].iterator.toint()
+            self.advance(place, inputs, head_at, head_of(mRing, slot, place.head), accepted, mOutput, scale)
+        else:
+            store_outputs(place, mOutput, [skipped_output(slot, self.first_slot)] * self.staging.tokens)
+
+    @cute.jit
+    def advance(
+        self,
+        place: Place,
+        inputs: Inputs,
+        head_at: Int64,
+        gRing: Ring,
+        accepted: Int32,
+        mOutput: cute.Tensor,
+        scale: Float32,
+    ) -> None:
+        staging, n_tokens, shuffle = self.staging, mOutput.shape[1], cute.arch.shuffle_sync
         # The ring's loads wait for the counts, so those go ahead of the state.
-        counts = ring.load_counts(gRing, live)
-        state.start_copies(share, place, gHead, live)
+        counts = [gRing.counts[0], gRing.counts[1]]
+        loaded = tokens.start_loads(staging, place, inputs)
+        state.start_copies(staging, place, head_at)
         count = ring.count_entries(counts, accepted)
-        old_keys, old_decays = ring.load_keys(share, place, gRing, count), ring.load_decays(place, gRing, count)
-        old_updates = [ring.load_updates(share, place, tile, gRing, count) for tile in range(share.tiles)]
-
-        factors = tokens.prepare(place, loaded, n_tokens, scale, self.normalise)
-        overlaps = [state.times_keys(loaded.keys, loaded.queries, keys) for keys in old_keys]
-        fades, decay = ring.fade(place, old_decays)
-        old_weights = [[ring.faded_weights(share, each[g], fades[g]) for g in range(2)] for each in old_updates]
-        is_full = count + n_tokens > ENTRIES
-        first_entry, n_new = ptx.select(is_full, Int32(0), count), ptx.select(live, Int32(n_tokens), Int32(0))
-        # After a flush the new entries replace old ones, which every lane must have read by then.
-        cute.arch.sync_warp()
-        for tile in range_constexpr(share.tiles):
-            sums = state.times_vectors(share, place, tile, (loaded.keys, loaded.queries))
-            with_k, with_q = add_ring(sums, decay, old_weights[tile], overlaps)
-            weights, outputs = tokens.recur(place, factors, loaded.values[tile], with_k, with_q)
-            tokens.store_outputs(place, tile, mOutput, outputs, live, skipped_output(slot, self.first_slot))
-            ring.store_updates(share, place, tile, gRing, weights, first_entry, n_new)
-        if is_full:
-            flush(share, place, gHead, gRing, count, decay, old_weights)
+        own_decay, stored_updates = ring.start_loads(staging, place, gRing, count)
+        own_fade, decay = ring.later_decays(place, own_decay)
+        fades = [shuffle(own_fade, first + place.group) for first in (0, GROUPS)]
+        ptx.wait_for_copies()
         cute.arch.sync_threads()
-        if live & (place.thread < WARP):
-            store_tokens(share, place, gRing, loaded.keys, factors.alphas, first_entry, n_new)
+
+        octets = tokens.load_octets(staging, place)
+        if place.row < WARP:
+            tabulate(staging, place, octets, octets, 0, 2 * staging.tokens, [1.0, 1.0])
+        elif place.row < 2 * WARP:
+            tabulate(staging, place, octets, load_keys(staging, place), 2 * staging.tokens, ENTRIES, fades)
+        sums = [decay * each for each in state.state_times(staging, place, octets)]
+        cute.arch.sync_threads()
+
+        updates = ring.widen(staging, stored_updates)
+        steps = tokens.recur(staging, loaded, ring.add_entries(staging, sums, updates), n_tokens, self.normalise)
+        store_outputs(place, mOutput, [scale * each for each in steps.outputs])
+        is_full = count + n_tokens > ENTRIES
+        ring.append(staging, place, gRing, steps, ptx.select(is_full, Int32(0), count), Int32(n_tokens))
+        if is_full:
+            # This is the state as it was before the call, whose tokens may yet be rejected.
+            weights = [update * shuffle(own_fade, entry) for entry, update in enumerate(updates)]
+            store_updated(staging, place, head_at, decay, weights, load_keys(staging, place))
 
 
-def add_ring(sums: list[Result], decay: Float32, weights: list[Result], overlaps: list[Result]) -> list[Result]:
-    """Turn the stored state's sums with each k and each q into the present state's."""
-    sums = [[decay * each for each in result] for result in sums]
-    for group_weights, products in zip(weights, overlaps, strict=True):
-        sums = [state.add_weighted(sums[x], group_weights, products[2 * x : 2 * x + 2]) for x in range(2)]
-    return sums
-
-
-def flush(
-    share: Share,
-    place: Place,
-    gHead: cute.Tensor,
-    gRing: Ring,
-    count: Int32,
-    decay: Float32,
-    weights: list[list[Result]],
-) -> None:
-    """Store the state as it was before this call. The keys are read again, so that other steps need not hold them."""
-    columns = [state.by_column(keys) for keys in ring.load_keys(share, place, gRing, count)]
-    for tile in range(share.tiles):
-        state.store_updated(share, place, tile, gHead, decay, list(zip(weights[tile], columns, strict=True)))
+def count_accepted(mAccepted: cute.Tensor | None, request: Int32) -> Int32:
+    return Int32(ENTRIES) if mAccepted is None else clamp(mAccepted[request], ENTRIES)
 
 
 def compile_for(call: Tensors, kernel: GdnDeferred) -> Plan:
@@ -153,8 +152,11 @@ def compile_for(call: Tensors, kernel: GdnDeferred) -> Plan:
 
 
 def plan(call: Tensors, options: Options) -> Plan:
-    batch, _, heads, _ = call.v.shape
+    batch, n_tokens, heads, _ = call.v.shape
     check_grid("v", batch * heads)
-    share, is_hopper = _cute_plan.choose_share(batch * heads, call.pool), architecture(call.q.device) >= 90
-    compiled = compile_for(call, GdnDeferred(share, options.normalise, options.first_slot, is_hopper))
+    staging, is_hopper = (
+        Staging(call.pool.itemsize, _cute_plan.room_for(n_tokens), ENTRIES),
+        architecture(call.q.device) >= 90,
+    )
+    compiled = compile_for(call, GdnDeferred(staging, options.normalise, options.first_slot, is_hopper))
     return lambda *tensors: compiled(*tensors, options.scale)

@@ -1,18 +1,19 @@
-"""A head's ring as a warp holds it: two groups of eight entries, laid out like the tokens of `_mma_tokens.py`."""
+"""A head's ring in the CuTe DSL kernel: its keys go to shared memory, and a thread holds its own row's updates."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, range_constexpr
+from cutlass import Float32, Int32, Int64, range_constexpr
 
 from kernellib.ops._hopper import ptx
-from kernellib.ops.gdn._cute_common import clamp
+from kernellib.ops._launch.operation import VECTOR_BYTES
+from kernellib.ops.gdn._cute_common import HEAD_SIZE, clamp
 from kernellib.ops.gdn._deferred.arguments import ENTRIES
-from kernellib.ops.gdn._mma_state import TILE_ROWS, Place, Result, Share, Words, load_vector, store_vector
-from kernellib.ops.gdn._mma_tokens import GROUP, later_products, own_tokens
+from kernellib.ops.gdn._mma_state import GROUPS, Place, Staging, Words, load_vector
+from kernellib.ops.gdn._mma_tokens import CHUNKS, Steps, load_products
 
-STARTS = range(0, ENTRIES, GROUP)
+ONE_BITS = 0x3F800000
 
 
 class Ring(NamedTuple):
@@ -24,81 +25,68 @@ class Ring(NamedTuple):
     counts: cute.Tensor
 
 
-def head_of(ring: Ring, slot: cutlass.Int64, head: Int32) -> Ring:
+def head_of(ring: Ring, slot: Int64, head: Int32) -> Ring:
     return Ring(*(mPart[(slot, head, *[None] * (len(mPart.shape) - 2))] for mPart in ring))
 
 
-def load_counts(gRing: Ring, live: Boolean) -> Words:
-    return [ptx.load_global(gRing.counts.iterator.toint() + 4 * at, 1, live)[0] for at in range(2)]
-
-
-def count_entries(counts: Words, accepted: Int32) -> Int32:
+def count_entries(counts: Words, accepted: Any) -> Int32:
     """The entries that count. Each number is brought into range, so that no contents can lead outside the ring."""
     return cutlass.min(clamp(counts[0], ENTRIES) + clamp(counts[1], accepted), ENTRIES)
 
 
-def load_keys(share: Share, place: Place, gRing: Ring, count: Int32) -> list[Words]:
-    """Entries from `count` on are not read, and are zeros."""
-    entries = [start + place.group for start in STARTS]
-    return [load_vector(share, place, gRing.keys[entry, None], entry < count) for entry in entries]
+def start_loads(staging: Staging, place: Place, gRing: Ring, count: Int32) -> tuple[Float32, Words]:
+    """Returns the decay of entry `lane`, and the row's updates. Entries from `count` on are not read, and do nothing."""
+    own_entry, chunk = ptx.divide(place.row, CHUNKS)
+    for first in range(0, ENTRIES, GROUPS):
+        source = gRing.keys.iterator.toint() + Int64(place.row * VECTOR_BYTES) + first * 2 * HEAD_SIZE
+        target = staging.vector_at(2 * staging.tokens + first + own_entry) + chunk * VECTOR_BYTES
+        ptx.copy_vector(target, source, first + own_entry < count)
+    (decay,) = ptx.load_global(gRing.decays.iterator.toint() + Int64(4 * place.lane), 1, place.lane < count, ONE_BITS)
+    start = gRing.updates.iterator.toint() + Int64(place.row * staging.itemsize)
+    bits = 8 * staging.itemsize
+    updates = [ptx.load_global_bits(start + entry * staging.row_bytes, bits, count > entry) for entry in range(ENTRIES)]
+    return ptx.as_number(decay), updates
 
 
-def load_decays(place: Place, gRing: Ring, count: Int32) -> list[Words]:
-    one, entries = 0x3F800000, [[start + token for token in own_tokens(place)] for start in STARTS]
-    start = gRing.decays.iterator.toint()
-    return [[ptx.load_global(start + 4 * entry, 1, entry < count, one)[0] for entry in each] for each in entries]
+def later_decays(place: Place, decay: Float32) -> tuple[Float32, Float32]:
+    """What is left by now of entry `lane`, and of the stored state. It is a product, since a decay may be 0."""
+    later = Float32(1.0)
+    for distance in (1, 2, 4, 8):
+        other = cute.arch.shuffle_sync_bfly(decay, distance)
+        decay, later = decay * other, ptx.select(place.lane & distance == 0, later * other, later)
+    return later, cute.arch.shuffle_sync(decay, 0)
 
 
-def load_updates(share: Share, place: Place, tile: int, gRing: Ring, count: Int32) -> list[list[Words]]:
-    """For each group and each of the member's two entries, the thread's two rows as they are stored."""
-    entries = [[start + token for token in own_tokens(place)] for start in STARTS]
+def widen(staging: Staging, updates: Words) -> list[Float32]:
+    return [ptx.as_number(bits << 16 if staging.itemsize == 2 else bits) for bits in updates]
+
+
+def load_keys(staging: Staging, place: Place) -> list[Words]:
     return [
-        [
-            ptx.load_global(_rows_at(share, place, tile, gRing, entry), share.itemsize // 2, entry < count)
-            for entry in each
-        ]
-        for each in entries
+        load_vector(staging, place, 2 * staging.tokens + first + place.group) for first in range(0, ENTRIES, GROUPS)
     ]
 
 
-def _rows_at(share: Share, place: Place, tile: int, gRing: Ring, entry: Int32) -> cutlass.Int64:
-    return gRing.updates[entry, None].iterator.toint() + (place.row + tile * TILE_ROWS) * share.itemsize
-
-
-def fade(place: Place, decays: list[Words]) -> tuple[list[list[Float32]], Float32]:
-    """What is left by now of each of the member's entries, and of the stored state."""
-    (early, early_total), (late, late_total) = (later_products(place, [*map(ptx.as_number, each)]) for each in decays)
-    return [[each * late_total for each in early], late], early_total * late_total
-
-
-def faded_weights(share: Share, updates: list[Words], fades: list[Float32]) -> Result:
-    rows = [ptx.unpack(words[0], "bf16") if share.itemsize == 2 else [*map(ptx.as_number, words)] for words in updates]
-    return [rows[entry][row] * fades[entry] for row in range(2) for entry in range(2)]
-
-
-def store_updates(
-    share: Share, place: Place, tile: int, gRing: Ring, weights: Result, first_entry: Int32, n_new: Int32
-) -> None:
-    for e, token in enumerate(own_tokens(place)):
-        rows = weights[e::2]
-        words = [ptx.pack(*rows, kind="bf16")] if share.itemsize == 2 else [*map(ptx.as_word, rows)]
-        ptx.store_global(_rows_at(share, place, tile, gRing, first_entry + token), words, token < n_new)
+def add_entries(staging: Staging, sums: list[Float32], updates: list[Float32]) -> list[Float32]:
+    """Add the ring's part to a row's products with the tokens' vectors. The table has taken in the later decays."""
+    for entry, update in enumerate(updates):
+        products = load_products(staging, 2 * staging.tokens + entry)
+        sums = [each + update * products[vector] for vector, each in enumerate(sums)]
+    return sums
 
 
 @cute.jit
-def store_tokens(
-    share: cutlass.Constexpr,
-    place: Place,
-    gRing: Ring,
-    keys: Words,
-    alphas: list[Float32],
-    first_entry: Int32,
-    n_new: Int32,
-) -> None:
-    """For one warp. It stores what all the rows share: the new keys and decays, and the counts."""
-    store_vector(share, place, gRing.keys[first_entry + place.group, None], keys, place.group < n_new)
-    for e in range_constexpr(2):
-        if (place.group == 0) & (2 * place.member + e < n_new):
-            gRing.decays[first_entry + 2 * place.member + e] = alphas[e]
-    if place.thread == 0:
-        gRing.counts[0], gRing.counts[1] = first_entry, n_new
+def append(staging: cutlass.Constexpr, place: Place, gRing: Ring, steps: Steps, first: Int32, n_tokens: Int32) -> None:
+    """Store the call's tokens as the entries from `first` on."""
+    updates = gRing.updates.iterator + (first * HEAD_SIZE + place.row)
+    for token in range_constexpr(staging.tokens):
+        if token < n_tokens:
+            cute.make_tensor(updates + token * HEAD_SIZE, 1)[0] = steps.weights[token].to(gRing.updates.element_type)
+            if place.row == 0:
+                gRing.decays[first + token] = steps.alphas[token]
+    own_token, chunk = ptx.divide(place.row, CHUNKS)
+    if own_token < n_tokens:
+        words = ptx.load_words(staging.vector_at(2 * own_token) + chunk * VECTOR_BYTES, 4)
+        ptx.store_global(gRing.keys.iterator.toint() + Int64(first * 2 * HEAD_SIZE + place.row * VECTOR_BYTES), words)
+    if place.row == 0:
+        gRing.counts[0], gRing.counts[1] = first, n_tokens

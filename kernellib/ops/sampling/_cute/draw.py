@@ -29,6 +29,7 @@ def draw(tiling: cutlass.Constexpr, order: cutlass.Constexpr, row: Row, filters:
     k, top_p, min_p = filters
     low, high, n_above = Float32(tiling.nothing), Float32(tiling.nothing), Int32(0)
     if k > 0:
+        guess = ptx.select((guess > low) & (guess < row.top), guess, low)
         # A few tokens too many cost less than another histogram, since a draw seldom lands on one of them.
         low, high, n_above = narrow(tiling, row, k, Bracket(guess, row.top, Int32(0)), (k >> 3) + 2)
     floor = ptx.largest(low, min_p_cut(tiling, row, min_p))

@@ -12,7 +12,7 @@ from kernellib.ops.sampling._cute import exchange
 from kernellib.ops.sampling._cute.draw import Filters, draw
 from kernellib.ops.sampling._cute.exchange import Seat
 from kernellib.ops.sampling._cute.numbers import Stream
-from kernellib.ops.sampling._cute.row import Row, load_row, overview, scale_for_probabilities
+from kernellib.ops.sampling._cute.row import Row, load_row, overview, tame
 from kernellib.ops.sampling._cute.tiling import THREADS, Tiling
 from kernellib.ops.sampling._cute.top_k import group_size_for
 
@@ -107,14 +107,15 @@ class ClusterDraw:
         maxima = load_row(tiling, seat, gRow, self.is_aligned)
         cute.arch.cluster_wait()
         is_greedy = ~(given.temperature > 0)
-        k = Int32(ptx.select((given.top_k > 0) & (given.top_k < vocabulary), given.top_k, Int64(0)))
-        top, guess, token = overview(tiling, seat, maxima, group_size_for(k, vocabulary), is_greedy)
+        has_top_k = (given.top_k > 0) & (given.top_k < vocabulary) & tiling.has_top_k
+        k = Int32(ptx.select(has_top_k, given.top_k, Int64(0)))
+        groups = group_size_for(k, vocabulary) if const_expr(tiling.has_top_k) else Int32(-1)
+        top, guess, token = overview(tiling, seat, maxima, groups, is_greedy)
         if top == tiling.nothing:
             token = Int32(-1)
         elif not is_greedy:
-            scale = scale_for_probabilities(top)
-            if const_expr(tiling.is_logits):
-                scale = LOG2_E / ptx.smallest(ptx.largest(given.temperature, COLDEST), HOTTEST)
+            maxima, top = tame(tiling, seat, maxima, top)
+            scale = LOG2_E / ptx.smallest(ptx.largest(given.temperature, COLDEST), HOTTEST)
             stream = Stream(given.seed, given.offset, Int32(0) if const_expr(self.batch_invariant) else output)
             filters = Filters(k, ptx.smallest(given.top_p, 1.0), given.min_p)
             token = draw(tiling, self.order, Row(seat, maxima, top, scale, stream), filters, guess)

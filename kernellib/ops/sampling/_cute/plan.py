@@ -19,7 +19,8 @@ def plan_draw(call: DrawTensors, options: DrawOptions) -> Plan:
     vocabulary, (row_stride, token_stride) = values.shape[1], values.stride()
     starts = (values.data_ptr() // values.itemsize, row_stride, vocabulary)
     is_aligned = token_stride == 1 and all(start % QUAD == 0 for start in starts)
-    kernel = ClusterDraw(Tiling.of(vocabulary, options.is_logits), options.order, options.batch_invariant, is_aligned)
+    tiling = Tiling.of(vocabulary, options.is_logits, options.has_top_k)
+    kernel = ClusterDraw(tiling, options.order, options.batch_invariant, is_aligned)
     # Any stride serves for the 1-D tensors, so that a batch of one needs no kernel of its own.
     dtypes = [None if each is None else torch.uint8 if each.dtype == torch.bool else each.dtype for each in call[1:]]
     vectors = [dtype and Layout(dtype, (None,), rows_packed=False, rows_aligned=False) for dtype in dtypes]

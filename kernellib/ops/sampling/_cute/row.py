@@ -14,12 +14,11 @@ from kernellib.ops.sampling._cute.numbers import Stream, from_key, to_key
 from kernellib.ops.sampling._cute.tiling import MAX_QUADS, MAX_TOKENS, QUAD, QUAD_BYTES, THREADS, Tiling
 
 LANE_DISTANCES = (1, 2, 4, 8, 16)
-INFINITY = float("inf")
+INFINITY, LARGEST_FLOAT = float("inf"), (2 - 2.0**-23) * 2.0**127
 # Probabilities up to this cannot overflow an fp32 sum, and the exact factor brings every finite float below it.
 HUGE, SHRINKING_FACTOR = 2.0**100, 2.0**-32
 # These bits are a NaN in fp32, and two of them in fp16 or bf16.
 NAN_BITS = -1
-ASYNC = False
 
 
 class Row(NamedTuple):
@@ -28,7 +27,7 @@ class Row(NamedTuple):
     seat: Seat
     maxima: tuple[Float32, ...]  # The largest value of each of the thread's quads.
     top: Float32  # The largest value of the row.
-    scale: Float32  # For logits, log2(e) / temperature. For probabilities, a factor that keeps their sum finite.
+    scale: Float32  # log2(e) / temperature.
     stream: Stream
 
 
@@ -41,35 +40,34 @@ def first_token(tiling: Tiling, quad: Any, thread_in_cluster: Int32) -> Int32:
 
 
 def load_row(tiling: Tiling, seat: Seat, gRow: cute.Tensor, is_aligned: bool) -> tuple[Float32, ...]:
-    """Copy the thread's quads to shared memory as fp32, and return their maxima. Tokens past the end become NaN."""
-    vocabulary, kind = gRow.shape[0], gRow.element_type
-    starts = [first_token(tiling, quad, number_in_cluster(seat)) for quad in range(tiling.quads)]
-    if is_aligned and kind is Float32 and ASYNC:
-        for quad, start in enumerate(starts):
-            ptx.copy_vector(quad_at(quad, seat.thread), gRow.iterator.toint() + Int64(start) * 4, start < vocabulary)
-            if quad % 4 == 3 or quad == tiling.quads - 1:
-                ptx.commit_copies()
-        maxima = []
-        for quad, start in enumerate(starts):
-            if quad % 4 == 0:
-                ptx.wait_for_groups((tiling.quads - 1) // 4 - quad // 4)
-            values = ptx.load_numbers(quad_at(quad, seat.thread), QUAD)
-            if quad == tiling.quads - 1 and tiling.is_logits:
-                values = [ptx.select(start < vocabulary, value, Float32(tiling.nothing)) for value in values]
-                ptx.store_vector(quad_at(quad, seat.thread), values)
-            maxima.append(ptx.largest(Float32(tiling.nothing), *values))
-        return tuple(maxima)
+    """Put the thread's quads in shared memory as fp32, and return their maxima. Tokens past the end become NaN."""
+    kind, starts = (
+        gRow.element_type,
+        [first_token(tiling, quad, number_in_cluster(seat)) for quad in range(tiling.quads)],
+    )
+    # Only a thread's last quad can lie past the end.
+    exists = [True] * (tiling.quads - 1) + [starts[-1] < gRow.shape[0]]
+    first_at, itemsize = gRow.iterator.toint() + Int64(starts[0]) * (kind.width // 8), kind.width // 8
+    addresses = [first_at + quad * tiling.threads * QUAD * itemsize for quad in range(tiling.quads)]
+    # Shared memory leaves little of L1 for loads that are under way, and `cp.async` does without it. That is a fifth
+    # faster on a large batch, but it cannot convert, and it would put zeros past the end.
+    copied = tiling.quads - 1 if is_aligned and kind is Float32 else 0
+    for quad in range(copied):
+        ptx.copy_vector(quad_at(quad, seat.thread), addresses[quad])
+        ptx.commit_copies()
     if is_aligned:
-        # All the loads start before the first is used. Only a thread's last quad can lie past the end.
-        exists = [True] * (tiling.quads - 1) + [starts[-1] < vocabulary]
-        addresses = [gRow.iterator.toint() + Int64(start) * (kind.width // 8) for start in starts]
-        loaded = [ptx.load_global(at, kind.width // 8, it, NAN_BITS) for at, it in zip(addresses, exists, strict=True)]
-        quads = (_widen(words, kind) for words in loaded)
+        loaded = [ptx.load_global(addresses[n], itemsize, exists[n], NAN_BITS) for n in range(copied, tiling.quads)]
+        others = (_widen(words, kind) for words in loaded)
     else:
-        quads = ([_load_token(gRow, start + place) for place in range(QUAD)] for start in starts)
+        others = ([_load_token(gRow, start + place) for place in range(QUAD)] for start in starts)
     maxima = []
-    for quad, values in enumerate(quads):
-        ptx.store_vector(quad_at(quad, seat.thread), values)
+    for quad in range(tiling.quads):
+        if quad < copied:
+            ptx.wait_for_groups(copied - 1 - quad)
+            values = ptx.load_numbers(quad_at(quad, seat.thread), QUAD)
+        else:
+            values = next(others)
+            ptx.store_vector(quad_at(quad, seat.thread), values)
         maxima.append(ptx.largest(Float32(tiling.nothing), *values))
     return tuple(maxima)
 
@@ -85,15 +83,26 @@ def _load_token(gRow: cute.Tensor, token: Int32) -> Float32:
     return ptx.select(token < gRow.shape[0], value, Float32(float("nan")))
 
 
-def scale_for_probabilities(top: Float32) -> Float32:
-    return ptx.select(top > HUGE, ptx.select(top == INFINITY, Float32(0.0), Float32(SHRINKING_FACTOR)), Float32(1.0))
+@cute.jit
+def tame(tiling: cutlass.Constexpr, seat: Seat, maxima: tuple[Float32, ...], top: Float32) -> tuple[Any, Float32]:
+    """Rewrite the rare row that has a +inf, or probabilities whose sum could overflow. Returns its maxima and its top."""
+    if top > (LARGEST_FLOAT if const_expr(tiling.is_logits) else HUGE):
+        for quad in cutlass.range(tiling.quads, unroll=1):
+            values = ptx.load_numbers(quad_at(quad, seat.thread), QUAD)
+            ptx.store_vector(quad_at(quad, seat.thread), [_tamed(tiling, value, top) for value in values])
+        maxima, top = tuple([_tamed(tiling, each, top) for each in maxima]), _tamed(tiling, top, top)
+        cute.arch.sync_warp()
+    return maxima, top
+
+
+def _tamed(tiling: Tiling, value: Float32, top: Float32) -> Float32:
+    """Values of +inf share all the mass."""
+    if_infinite = ptx.select(value == INFINITY, Float32(1.0), Float32(tiling.nothing))
+    return if_infinite if tiling.is_logits else ptx.select(top == INFINITY, if_infinite, value * SHRINKING_FACTOR)
 
 
 def weigh(tiling: Tiling, row: Row, value: Float32) -> Float32:
-    """In a row with a +inf, that makes a NaN here, which `smallest` replaces. The finite values then weigh nothing."""
-    if tiling.is_logits:
-        return ptx.exp2(ptx.smallest((value - row.top) * row.scale, 0.0))
-    return ptx.smallest(value * row.scale, HUGE)
+    return ptx.exp2((value - row.top) * row.scale) if tiling.is_logits else value
 
 
 def quads_above(row: Row, pivot: Float32) -> Int32:
@@ -138,8 +147,7 @@ def overview(
         guess = ptx.across_lanes(operator.add, levels, LANE_DISTANCES) / Float32(ptx.across_warp("add", n_levels))
         if const_expr(not tiling.is_logits):
             guess = ptx.exp2(guess)
-    is_useful = (guess > tiling.nothing) & (guess < from_key(top))
-    return from_key(top), ptx.select(is_useful, guess, Float32(tiling.nothing)), first
+    return from_key(top), guess, first
 
 
 def _add_levels(tiling: Tiling, maxima: tuple[Float32, ...], groups: Int32) -> tuple[Float32, Int32]:
@@ -148,7 +156,7 @@ def _add_levels(tiling: Tiling, maxima: tuple[Float32, ...], groups: Int32) -> t
     A group smaller than a thread's share has its last quads. Models number their common tokens first, so the guess
     errs on the low side, which costs less.
     """
-    nothing, size = Float32(tiling.nothing), Int32(1) << groups
+    nothing, size = Float32(tiling.nothing), Int32(1) << cutlass.max(groups, 0)
     largest = ptx.largest(*(ptx.select(size > back, each, nothing) for back, each in enumerate(reversed(maxima))))
     for distance in LANE_DISTANCES:
         other = cute.arch.shuffle_sync_bfly(largest, distance)

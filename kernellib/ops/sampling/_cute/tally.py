@@ -16,7 +16,7 @@ from kernellib.ops.sampling._cute.tiling import MAX_BLOCKS, MAX_TOKENS, QUAD, TH
 
 TOKEN_BITS = (MAX_TOKENS - 1).bit_length()
 # Following a thread's quads one by one waits for each load, so beyond this many it is quicker to read them all.
-FEW_QUADS = 5
+FEW_QUADS = 4
 
 
 class Tally(NamedTuple):
@@ -64,7 +64,9 @@ def _add(
     tiling: Tiling, row: Row, values: list[Float32], pivot: Float32, mass: Float32, count: Int32
 ) -> tuple[Float32, Int32]:
     for value in values:
-        mass, count = ptx.tally_if_above(mass, count, weigh(tiling, row, value), value, pivot)
+        mass = ptx.add_if_above(mass, weigh(tiling, row, value), value, pivot)
+        if tiling.has_top_k:
+            count = ptx.add_if_above(count, Int32(1), value, pivot)
     return mass, count
 
 

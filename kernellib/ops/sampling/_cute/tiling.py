@@ -23,12 +23,13 @@ class Tiling:
     blocks: int
     quads: int  # For each thread.
     is_logits: bool
+    has_top_k: bool  # Without it, no token needs counting.
 
     @classmethod
-    def of(cls, vocabulary: int, is_logits: bool) -> "Tiling":
-        """It depends on nothing else, so a row's sums and random numbers are the same in any batch."""
+    def of(cls, vocabulary: int, is_logits: bool, has_top_k: bool) -> "Tiling":
+        """The sizes depend on the vocabulary alone, so a row's sums and random numbers are the same in any batch."""
         blocks = max(MIN_BLOCKS, -(-vocabulary // (THREADS * MAX_QUADS * QUAD)))
-        return cls(blocks, -(-vocabulary // (blocks * THREADS * QUAD)), is_logits)
+        return cls(blocks, -(-vocabulary // (blocks * THREADS * QUAD)), is_logits, has_top_k)
 
     @property
     def nothing(self) -> float:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Uint32, range_constexpr
+from cutlass import Float32, Int32, Uint32, const_expr, range_constexpr
 
 from kernellib.ops._hopper import ptx
 from kernellib.ops.sampling._cute import exchange
@@ -57,16 +57,18 @@ def narrow(tiling: cutlass.Constexpr, row: Row, k: Int32, start: Bracket, spare:
 @cute.jit
 def _count_bins(tiling: cutlass.Constexpr, row: Row, low: Int32, high: Int32, shift: Int32) -> None:
     """Fill the block's histogram with its tokens in the bracket."""
-    histogram, lowest, highest = ptx.shared_memory() + tiling.histogram_at, from_key(low), from_key(high)
+    histogram, width = ptx.shared_memory() + tiling.histogram_at, Uint32(high - low)
     if row.seat.thread < WARP:
         ptx.store_vector(histogram + row.seat.lane * QUAD_BYTES, [Int32(0)] * 4)
-    quads = quads_above(row, lowest)
+    quads = quads_above(row, from_key(low))
     cute.arch.sync_threads()
     while quads != 0:
         values = load_lowest(tiling, row.seat, quads)
         for place in range_constexpr(QUAD):
-            number = Int32(Uint32(to_key(values[place]) - low - 1) >> Uint32(shift)) & (BINS - 1)
-            ptx.count_at(histogram + 4 * number, (values[place] > lowest) & (values[place] <= highest))
+            # A positive float's bits are its key. Any value outside the bracket, NaN too, gets a distance past `width`.
+            key = to_key(values[place]) if const_expr(tiling.is_logits) else ptx.as_word(values[place])
+            distance = Uint32(key - (low + 1))
+            ptx.count_at(histogram + 4 * (Int32(distance >> Uint32(shift)) & (BINS - 1)), distance < width)
         quads &= quads - 1
     cute.arch.sync_warp()
 
