@@ -39,15 +39,20 @@ def fused_topk(
     renormalize: bool,
     indices_type: torch.dtype | None = None,
     scoring_func: str = "softmax",
+    *,
+    is_padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`moe_fused_topk` without a bias. The third result is int32 [N, topk], and holds j * N + n at [n, j].
 
     Args:
         hidden_states: only its number of rows is used.
         indices_type: of the ids; int32 (the default), int64 or uint32.
+        is_padding: bool [N]. Such a row's logits are not read, and it gets ids of -1 and weights of 0.
     """
     _arguments.check_hidden_states(hidden_states, gating_output)
-    weights, ids, numbers = _route(gating_output, topk, renormalize, scoring_func, id_type=indices_type, numbered=True)
+    weights, ids, numbers = _route(
+        gating_output, topk, renormalize, scoring_func, is_padding=is_padding, id_type=indices_type, numbered=True
+    )
     assert numbers is not None
     return weights, ids, numbers
 
@@ -65,10 +70,13 @@ def fused_topk_bias(
     routed_scaling_factor: float = 1.0,
     bias_vl: Tensor | None = None,
     image_sentinel_lo: int = 0,
+    *,
+    is_padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`moe_fused_topk`, with the weights multiplied by `routed_scaling_factor` at the end.
 
     Hash routing and the bias for image tokens are not supported, and `input_tokens` serves only those.
+    `is_padding` is as in `fused_topk`.
     """
     lacking = {
         "hash_indices_table": hash_indices_table,
@@ -80,7 +88,9 @@ def fused_topk_bias(
             raise ValueError(f"{name} is not supported; leave it out")
     _arguments.check_hidden_states(hidden_states, gating_output)
     bias, scale = e_score_correction_bias, routed_scaling_factor
-    return _route(gating_output, topk, renormalize, scoring_func, bias, scale=scale, id_type=indices_type)[:2]
+    return _route(
+        gating_output, topk, renormalize, scoring_func, bias, scale=scale, is_padding=is_padding, id_type=indices_type
+    )[:2]
 
 
 def grouped_topk(

@@ -179,6 +179,25 @@ def test_padding_rows(way, device):
 
 
 @every_way
+@pytest.mark.parametrize("indices_type", [torch.int32, torch.int64, torch.uint32], ids=str)
+def test_padding_rows_without_groups(way, device, indices_type):
+    logits, bias = Router(60, 3, "sigmoid").random_inputs(4, device=device)
+    is_padding = torch.tensor([False, True, False, True], device=device)
+    routers = [
+        lambda **more: moe.fused_topk(logits, logits, 3, True, indices_type, **more)[:2],
+        lambda **more: moe.fused_topk_bias(logits, logits, "sigmoid", bias, 3, True, indices_type, **more),
+    ]
+    for route in routers:
+        with running(way):
+            weights, ids = (each.cpu() for each in route(is_padding=is_padding))
+            unmarked = [each.cpu() for each in route()]
+        assert ids[1::2].tolist() == [[2**32 - 1 if indices_type == torch.uint32 else -1] * 3] * 2
+        assert not weights[1::2].any()
+        assert ids[::2].tolist() == unmarked[1][::2].tolist()
+        assert torch.equal(weights[::2], unmarked[0][::2])
+
+
+@every_way
 @pytest.mark.parametrize("indices_type", [None, torch.int64, torch.uint32], ids=str)
 def test_vllms_entry_points(way, device, indices_type):
     logits, bias = Router(60, 3, "sigmoid").random_inputs(4, torch.bfloat16, device)
