@@ -1,6 +1,6 @@
 """`kernellib bench`."""
 
-import importlib
+import importlib.util
 import json
 import os
 from pathlib import Path
@@ -12,8 +12,8 @@ from kernellib._files import write_whole
 from kernellib.commands._usage import refuse
 
 FAMILIES = ("gdn", "turboquant", "sampling", "paged_decode", "moe", "fp4")
-NAMES = (*FAMILIES, *(f"{family}_ladder" for family in FAMILIES), "audit")
-CHOICES = f"{', '.join(FAMILIES)}, the speed ladder of one as in gdn_ladder, or audit"
+NAMES = (*FAMILIES, *(f"{family}_ladder" for family in FAMILIES), "engines", "audit")
+CHOICES = f"{', '.join(FAMILIES)}, the speed ladder of one as in gdn_ladder, engines for vLLM with the plugin, or audit"
 
 
 def bench(
@@ -32,6 +32,8 @@ def bench(
         refuse(f"there is no benchmark {unknown[0]!r}; choose from {CHOICES}")
     if json_file and (json_file.is_dir() or not os.access(json_file.parent, os.W_OK)):
         refuse(f"--json cannot write {json_file}; name a file in a folder that exists and is writable")
+    if "engines" in chosen and not importlib.util.find_spec("vllm"):
+        refuse("the engines benchmark runs vLLM, which is not installed; docs/engines.md has stored results")
     if chosen != ["audit"]:
         import torch
 
