@@ -32,7 +32,8 @@ QWEN = {
 }
 # Llama 3.1 8B. vLLM leaves the caches of the first two and the last two layers in bf16, so four use TurboQuant.
 LLAMA = {
-    "architectures": ["LlamaForCausalLM"],
+    # vLLM's own code for these layers goes by Mistral's name. Under Llama's, it would wrap Transformers' model.
+    "architectures": ["MistralForCausalLM"],
     "model_type": "llama",
     "torch_dtype": "bfloat16",
     "num_hidden_layers": 8,
@@ -105,9 +106,9 @@ def _checks(name: str, model: str, config: Any, options: Any, sites: tuple[str, 
 
 QWEN_CONTEXTS, LLAMA_CONTEXTS = {1: 1024, 16: 1024, 128: 1024}, {1: 32_768, 16: 32_768, 128: 8192}
 SETUPS = {
-    "time-qwen-graphs": Setup("Qwen3-Next", QWEN, FOR_QWEN, True, 3, contexts=QWEN_CONTEXTS),
+    "time-qwen-graphs": Setup("Qwen3-Next", QWEN, FOR_QWEN, True, 1.5, contexts=QWEN_CONTEXTS),
     "time-llama-graphs": Setup("Llama with TurboQuant", LLAMA, FOR_LLAMA, True, 24, contexts=LLAMA_CONTEXTS),
-    "time-qwen-eager": Setup("Qwen3-Next", QWEN, FOR_QWEN, False, 3, contexts=QWEN_CONTEXTS),
+    "time-qwen-eager": Setup("Qwen3-Next", QWEN, FOR_QWEN, False, 1.5, contexts=QWEN_CONTEXTS),
     **_checks("qwen", "Qwen3-Next", QWEN, FOR_QWEN, (PACKED, UPDATE, ATTENTION, SAMPLER, ROUTER)),
     **_checks(
         "drafts", "Qwen3-Next", QWEN, FOR_QWEN | {"speculative_config": SPECULATION}, (UPDATE, ATTENTION, ROUTER)
