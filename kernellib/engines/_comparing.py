@@ -13,16 +13,16 @@ from kernellib.engines._differences import differences
 
 
 class Region(NamedTuple):
-    """The part of a tensor that a call may write: all of it, or what `index` picks from its leading dimensions."""
+    """The part of a tensor that a call may write: all of it, or what `places` picks from its leading dimensions."""
 
     tensor: Tensor
-    index: tuple[Tensor, ...] = ()
+    places: tuple[Tensor, ...] = ()
 
     def read(self) -> Tensor:
-        return self.tensor[self.index] if self.index else self.tensor.clone()
+        return self.tensor[self.places] if self.places else self.tensor.clone()
 
     def write(self, values: Tensor) -> None:
-        self.tensor[self.index] = values
+        self.tensor[self.places] = values
 
 
 class Outcome(NamedTuple):

@@ -5,6 +5,9 @@ import pytest
 from kernellib import engines
 from kernellib.engines._log import log
 
+# Otherwise the totals are logged at exit, to a stream that pytest has closed.
+log.addHandler(logging.NullHandler())
+
 
 @pytest.fixture(autouse=True)
 def _fresh_counts():

@@ -30,7 +30,7 @@ class Results:
     def __init__(self, file: Path, kernels: str) -> None:
         self._file, self._lock, self._began = file, threading.Lock(), time.monotonic()
         parts: dict[str, Any] = {part: {} for part in ("starts", "checks", "timings", "profiles", "sites", "errors")}
-        self.data = machine([]) | {"kernels": kernels} | parts
+        self.data: dict[str, Any] = machine([]) | {"kernels": kernels} | parts
 
     def put(self, part: str, name: str, value: Any) -> None:
         with self._lock:
@@ -100,7 +100,9 @@ def _start(results: Results, name: str, children: Sequence[Child]) -> None:
 def _check(results: Results, name: str, child: Child) -> None:
     try:
         _start(results, name, [child])
-        results.put("checks", name, _describe(SETUPS[name]) | child.call("check"))
+        check = _describe(SETUPS[name]) | child.call("check")
+        results.put("checks", name, check | {"kernels": []})
+        results.put("checks", name, check | {"kernels": child.call("profile")})
     finally:
         child.signal(signal.SIGKILL)
 

@@ -80,13 +80,12 @@ class Server:
             self._add(self._random.randrange(200, 400), sampling)
         self._until_decoding()
         self._steps(16)
-        kernels = self.profile()
         for sampling in MIXED_SAMPLING:
             self._add(self._random.randrange(20, 300), sampling)
             self._steps(4)
         self._steps(16)
         numbers = {"tokens": self._tokens.total(), "most_tokens_in_a_step": self._most_in_a_step}
-        return numbers | {"sites": self.report(), "kernels": kernels}
+        return numbers | {"sites": self.report()}
 
     def fill(self, batch: int, context: int) -> None:
         """Replace the running requests with `batch` new ones, and bring them all past their prompts."""

@@ -44,11 +44,9 @@ def checks(result: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
-def markdown(rows: list[list[str]]) -> str:
-    headings, *body = rows
-    return "\n".join(
-        [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|", *(f"| {' | '.join(row)} |" for row in body)]
-    )
+def records(rows: list[list[str]]) -> list[dict[str, str]]:
+    """One of the tables above, in the form that a notebook shows."""
+    return [dict(zip(rows[0], row, strict=True)) for row in rows[1:]]
 
 
 def show(result: dict[str, Any]) -> None:

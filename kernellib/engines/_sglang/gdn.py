@@ -86,6 +86,6 @@ SITES = (
         "gdn",
         (KERNEL,),
         "fused_recurrent_linear_replayssm_decode",
-        lacking="ReplaySSM defers the write of the state, and ours does not",
+        lacking="ReplaySSM keeps a ring of updates in the engine's own layout, which ours does not read",
     ),
 )

@@ -24,13 +24,13 @@ def attend(backend: Any, *arguments: Any, **call: Any) -> Any:
     if arguments or call.get("cu_seqlens_q") is None:
         raise ValueError("the queries do not come by name with their offsets, as those of a decode do")
     check_is_decode(call.get("page_table"), call.get("max_seqlen_q"))
-    renamed = {}
+    renamed: dict[str, Any] = {"max_seqlen_q": None}
     for name, value in call.items():
         if name in OUR_NAMES:
             renamed[OUR_NAMES[name]] = value
         elif name not in IGNORED and value is not None and value is not False:
             raise ValueError(f"{name} is not supported")
-    return paged_decode.flash_attn_varlen_func(**{"max_seqlen_q": None} | renamed)
+    return paged_decode.flash_attn_varlen_func(**renamed)
 
 
 def verify(comparison: Comparison, *arguments: Any, **call: Any) -> Any:

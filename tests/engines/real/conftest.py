@@ -1,4 +1,4 @@
-"""These tests need the engines' sources and change them for the whole process, so only `.ci/check-engines` runs them."""
+"""These tests need the engines' sources and patch them for good, so only `.ci/check-engines` runs them."""
 
 import os
 

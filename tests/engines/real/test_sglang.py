@@ -6,6 +6,7 @@ from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
+import triton.language as tl
 from sglang.srt import plugins
 
 from kernellib import engines
@@ -26,10 +27,14 @@ def gdn_kernel(**options):
     return layers("attention.linear.kernels.gdn_triton").TritonGDNKernel(**options)
 
 
-def test_packed_gdn_uses_slot_0_and_skips_padding(agreement):
+def test_packed_gdn_uses_slot_0_and_skips_padding(agreement, monkeypatch):
+    # The interpreter patches `tl`, and would miss this copy of its function.
+    monkeypatch.setattr("sglang.kernels.ops.attention.fla.fused_recurrent.exp", lambda x: tl.exp(x))
     vectors, gates, pool = gdn_inputs(3)
     before, sizes = pool.clone(), {"scale": 0.25, "num_v_heads": 2, "head_v_dim": 16}
-    output = gdn_kernel().packed_decode(packed(vectors), **gates | sizes, ssm_states=pool, cache_indices=int32([0, 4, -1]))
+    output = gdn_kernel().packed_decode(
+        packed(vectors), **gates | sizes, ssm_states=pool, cache_indices=int32([0, 4, -1])
+    )
     assert changed_slots(pool, before) == [0, 4]
     assert output.shape == (1, 3, 2, 16)
     assert not output[0, 2].any()
@@ -67,15 +72,13 @@ def test_a_tree_of_drafts_stays_with_sglang():
 
 
 @pytest.mark.parametrize("has_out", [False, True])
-def test_attention(agreement, has_out):
+def test_attention(agreement, monkeypatch, has_out):
     def flash_attention(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, out, **others):
         return causal_attention(q, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, out)
 
-    with patch.dict(sys.modules, sgl_kernel=MagicMock()):
-        module = layers("attention.flashattention_backend")
-        loaded = dict(sys.modules)
-    sys.modules.update({name: each for name, each in loaded.items() if name != "sgl_kernel"})
-    backend = object.__new__(module.FlashAttentionBackend)
+    # The back end imports this compiled package, which decode does not use.
+    monkeypatch.setitem(sys.modules, "sgl_kernel", MagicMock())
+    backend = object.__new__(layers("attention.flashattention_backend").FlashAttentionBackend)
     backend._fa_kernels = {3: (None, flash_attention)}
     q, (keys, values) = torch.randn(2, 2, 64).half(), torch.randn(2, 12, 1, 1, 64).half()
     call = {
@@ -180,7 +183,9 @@ def test_routing_with_padded_rows(agreement, name):
         patch.object(topk, "topk_softmax", topk_softmax, create=True),
         patch.object(topk, "_post_process_topk_ids", post_process_as_on_a_gpu),
     ):
-        routed = topk.select_experts(logits, logits, topk.TopKConfig(2, **options), num_token_non_padded=torch.tensor(3))
+        routed = topk.select_experts(
+            logits, logits, topk.TopKConfig(2, **options), num_token_non_padded=torch.tensor(3)
+        )
     assert (routed.topk_ids[:3] >= 0).all()
     assert routed.topk_ids[3].tolist() == [-1, -1]
     agreement(f"moe:{name}", limit=1e-6)

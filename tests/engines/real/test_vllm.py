@@ -45,7 +45,9 @@ def _plugin():
     """Only what needs a GPU is replaced. Then vLLM finds the plugin by its entry point."""
     flash_attn.flash_attn_varlen_func = flash_attention
     fused_topk_router.ops.topk_softmax, fused_topk_router.ops.topk_sigmoid = map(cuda_router, ("softmax", "sigmoid"))
-    buffer_utils.UvaBuffer = buffer_utils.NonUvaBuffer = importlib.import_module("vllm.v1.worker.cpu.buffer_utils").UvaBuffer
+    buffer_utils.UvaBuffer = buffer_utils.NonUvaBuffer = importlib.import_module(
+        "vllm.v1.worker.cpu.buffer_utils"
+    ).UvaBuffer
     topk_topp_sampler.HAS_TRITON = False
     # The interpreter patches `tl`, and would miss this copy of its function.
     fused_recurrent.exp = lambda x: tl.exp(x)
@@ -111,7 +113,9 @@ def test_turboquant(agreement):
 
     backend = object.__new__(turboquant_attn.TurboQuantAttentionImpl)
     backend.tq_config = TurboQuantConfig.from_cache_dtype("turboquant_4bit_nc", 64)
-    vars(backend).update(head_size=64, num_heads=2, scale=0.125, max_num_kv_splits=2, _soa_store=False, _use_flydsl=False)
+    vars(backend).update(
+        head_size=64, num_heads=2, scale=0.125, max_num_kv_splits=2, _soa_store=False, _use_flydsl=False
+    )
     layer, cache = torch.nn.Module(), torch.zeros(3, 1, 16, 70, dtype=torch.uint8).transpose(1, 2)
     backend._ensure_on_device(layer, torch.device("cpu"))
     torch.manual_seed(0)

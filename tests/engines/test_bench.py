@@ -1,0 +1,89 @@
+import copy
+import functools
+import json
+import multiprocessing
+
+import pytest
+
+from kernellib.bench.engines import children, measuring, reading, tables
+from kernellib.bench.engines.setups import ATTENTION, ROUTER, UPDATE
+from tests.engines.servers import Server
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(measuring, "Child", functools.partial(children.Child, server=Server))
+    monkeypatch.setattr(measuring, "machine", lambda packages: {"device": "no GPU"})
+    return functools.partial(measuring.run, folder=tmp_path)
+
+
+def test_a_failing_engine_costs_only_its_own_results(run, tmp_path):
+    result = run(["time-qwen-graphs", "check-qwen-eager", "check-drafts-eager", "check-drafts-graphs"])
+    assert [row[2:7] for row in tables.timings(result)[1:]] == [
+        [f"{batch}", "1,024", f"{batch}", f"{2 * batch}", "2.00x"] for batch in (1, 16, 128)
+    ]
+    profiled = {each["batch"]: each["kernels"]["plugin"][0]["name"] for each in result["profiles"].values()}
+    assert profiled == {1: "batch 1", 128: "batch 128"}
+    assert result["checks"]["check-qwen-eager"]["verify"] == "1"
+    assert "Traceback" in result["errors"]["check-drafts-eager"]
+    assert result["errors"]["check-drafts-graphs"].endswith("died in start. Its log ends:\nthe last words")
+    assert json.loads((tmp_path / "engines.json").read_text()) == json.loads(json.dumps(result))
+    assert multiprocessing.active_children() == []
+
+
+def test_an_engine_that_hangs_is_stopped(run):
+    assert "ran out of time in start" in run(["check-qwen-graphs"], seconds=1)["errors"]["check-qwen-graphs"]
+    assert multiprocessing.active_children() == []
+
+
+def test_an_unknown_setup(run):
+    with pytest.raises(ValueError, match="no setup 'qwen'; choose from time-qwen-graphs"):
+        run(["qwen"])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "job", "is_ours"),
+    [
+        ("kernel_cutlass_kernel_GdnDecodeMmashareSharewarps8_0", "GDN", True),
+        ("fused_recurrent_gated_delta_rule_packed_decode_kernel", "GDN", False),
+        ("_tq_decode_stage1", "TurboQuant", False),
+        ("block_table_kernel", "attention", True),
+        ("_topk_topp_kernel", "sampling", False),
+        ("moe_topk_kernel", "MoE routing", True),
+        ("fused_moe_kernel", "matrix products", False),
+        ("_causal_conv1d_update_kernel", "the rest", False),
+    ],
+)
+def test_kernels_are_sorted_by_their_names(kernel, job, is_ours):
+    assert (reading.job(kernel), bool(reading.our_family(kernel))) == (job, is_ours)
+
+
+PASSING = {
+    "most_tokens_in_a_step": 3,
+    "kernels": [
+        {"name": name, "launches": 1} for name in ("gdn_decode_kernel", "block_table_kernel", "moe_topk_kernel")
+    ],
+    "sites": {
+        label: {"calls": 2, "compared": {"output": {"calls": 9, "rows": 50, "padded_rows": 7, "largest": 0.003}}}
+        for label in (UPDATE, ATTENTION, ROUTER)
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "problem"),
+    [
+        (lambda check, numbers: numbers.update(largest=0.5), "differs by 0.5 in its output"),
+        (lambda check, numbers: numbers.update(rows=0), "was never compared"),
+        (lambda check, numbers: numbers.update(padded_rows=0), "gdn was not compared in the replay of a padded batch"),
+        (lambda check, numbers: numbers.update(calls=2), "gdn was not compared in the replay"),
+        (lambda check, numbers: check["kernels"].pop(), "no launch of ours for moe"),
+        (lambda check, numbers: check.update(most_tokens_in_a_step=1), "no draft was accepted"),
+    ],
+)
+def test_a_check_passes_only_with_all_its_evidence(spoil, problem):
+    check = copy.deepcopy(PASSING)
+    assert list(reading.problems("check-drafts-graphs", check)) == []
+    spoil(check, check["sites"][UPDATE]["compared"]["output"])
+    (found,) = reading.problems("check-drafts-graphs", check)
+    assert problem in found
