@@ -11,6 +11,7 @@ from kernellib.ops._launch.operation import VECTOR_BYTES, Plan
 from kernellib.ops._launch.triton_launch import bind
 from kernellib.ops.moe._arguments import Options, Tensors
 from kernellib.ops.moe._kernel import moe_topk_kernel
+from kernellib.ops.moe._logit_kernel import logit_topk_kernel
 
 WARP = 32
 # From this many tokens on, a warp for each row would queue several warps at each of an H200's 528 schedulers.
@@ -43,26 +44,28 @@ def plan(call: Tensors, options: Options, early_launch: bool = True) -> Plan:
         vector = math.gcd(VECTOR_BYTES // logits.itemsize, places // threads, experts // groups, logits.stride(0))
     programs = triton.cdiv(tokens, rows)
     check_grid("gating_output", programs)
+    kernel, scoring = logit_topk_kernel, {}
+    if tokens < LARGE_BATCH or logits.itemsize > 2 or groups > 1 or call.bias is not None or not options.softmax:
+        kernel, bias_stride = moe_topk_kernel, 1 if call.bias is None else call.bias.stride(0)
+        scoring = {"bias_stride": bias_stride, "GROUPS": groups, "KEPT_GROUPS": options.kept_groups}
+        scoring["SOFTMAX"] = options.softmax
     return bind(
-        moe_topk_kernel,
+        kernel,
         device,
         (programs,),
         n_tokens=tokens,
         vectors_per_row=logits.stride(0) // vector,
         expert_stride=logits.stride(1),
-        bias_stride=1 if call.bias is None else call.bias.stride(0),
         padding_stride=1 if call.is_padding is None else call.is_padding.stride(0),
         scale=options.scale,
         EXPERTS=experts,
         TOPK=call.ids.shape[1],
-        GROUPS=groups,
-        KEPT_GROUPS=options.kept_groups,
-        SOFTMAX=options.softmax,
         RENORMALIZE=options.renormalize,
         ROWS=rows,
         THREADS=threads,
         PER_THREAD=places // threads,
         VECTOR=vector,
+        **scoring,
         **launch_early(device, early_launch),
         num_warps=warps,
         num_stages=1,

@@ -1,3 +1,4 @@
+import math
 from pathlib import Path
 
 import numpy as np
@@ -241,3 +242,28 @@ def test_logits_that_require_gradients(way, device):
     logits, _ = Router(8, 2).random_inputs(2, device=device)
     with running(way):
         assert not moe.moe_fused_topk(logits.requires_grad_(), 2, True)[0].requires_grad
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("renormalize", [True, False])
+@pytest.mark.parametrize(
+    "row",
+    [
+        [-0.0, 0.0, -1.0, -0.0, -1.0, 2.0],
+        [-3.0, -2.0, -2.0, -5.0, -2.5, -3.0],
+        [-900.0, 1.0, -500.0, -700.0, 0.0, -300.0],
+        [1.0, math.nan, 2.0, 3.0, 4.0, 5.0],
+        [1.0, -math.nan, 2.0, 3.0, 4.0, 5.0],
+        [1.0, math.inf, 2.0, 3.0, 4.0, 5.0],
+        [-math.inf, -math.inf, 2.0, -math.inf, 1.0, -math.inf],
+        [-math.inf] * 6,
+    ],
+    ids=["zeros", "negative", "scores of 0", "NaN", "negative NaN", "inf", "few finite", "none finite"],
+)
+def test_16_bit_logits_are_ranked_as_their_scores_are(way, device, dtype, renormalize, row):
+    logits = torch.tensor([row, [0.5, 1, 1, 3, -1, 2]], dtype=dtype, device=device)
+    with running("reference"):
+        expected = moe.fused_topk(logits, logits, 4, renormalize)
+    with running(way):
+        assert_same(moe.fused_topk(logits, logits, 4, renormalize), expected)
