@@ -12,7 +12,8 @@ from kernellib._files import write_whole
 from kernellib.commands._usage import refuse
 
 FAMILIES = ("gdn", "turboquant", "sampling", "paged_decode", "moe", "fp4")
-NAMES = (*FAMILIES, *(f"{family}_ladder" for family in FAMILIES), "engines", "audit")
+LADDERS = (*FAMILIES, "gdn_deferred")
+NAMES = (*FAMILIES, *(f"{name}_ladder" for name in LADDERS), "engines", "audit")
 CHOICES = f"{', '.join(FAMILIES)}, the speed ladder of one as in gdn_ladder, engines for vLLM with the plugin, or audit"
 
 

@@ -6,10 +6,10 @@ import torch
 
 from kernellib import stored
 from kernellib.bench.results import WrongResultError
-from kernellib.commands.bench import FAMILIES
+from kernellib.commands.bench import LADDERS as NAMES
 from kernellib.ladders.ladder import Climb
 
-LADDERS = {family: importlib.import_module(f"kernellib.ladders.{family}").LADDER for family in FAMILIES}
+LADDERS = {family: importlib.import_module(f"kernellib.ladders.{family}").LADDER for family in NAMES}
 RUNGS = [
     pytest.param(ladder, rung, device, id=f"{family}-{number}-{device}", marks=marks)
     for family, ladder in LADDERS.items()
@@ -17,7 +17,7 @@ RUNGS = [
     for device, marks in (("cpu", ()), ("cuda", pytest.mark.gpu))
     if device == "cuda" or not rung.needs_gpu
 ]
-every_family = pytest.mark.parametrize("family", FAMILIES)
+every_family = pytest.mark.parametrize("family", NAMES)
 
 
 @pytest.mark.parametrize(("ladder", "rung", "device"), RUNGS)
@@ -37,7 +37,7 @@ def test_a_wrong_rung_is_refused(family):
 @every_family
 def test_the_stored_times_are_those_of_this_ladder(family):
     ladder, times = LADDERS[family], stored.load(f"{family}_ladder")
-    assert 3 <= len(ladder.rungs) <= 5
+    assert 3 <= len(ladder.rungs) <= 6
     assert (times["problem"], times["device"]) == (ladder.problem, "NVIDIA H200")
     assert [rung["name"] for rung in times["rungs"]] == [rung.name for rung in ladder.rungs]
 

@@ -19,8 +19,8 @@ from kernellib.ops.gdn._cute_kernel import GdnDecode
 BATCH, HEADS = 8, 32
 
 
-def make(device: str, small: bool) -> Call:
-    batch, heads = (2, 2) if small else (BATCH, HEADS)
+def make(device: str, small: bool, batch: int = BATCH) -> Call:
+    batch, heads = (min(batch, 2), 2) if small else (batch, HEADS)
     per_token = partial(torch.randn, batch, 1, dtype=torch.bfloat16, device=device)
     return Call(
         q=per_token(heads // 2, HEAD_SIZE),

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+import kernellib
 from kernellib.ladders.ladder import Ladder, Rung, against_reference
 from kernellib.ladders.paged_decode import _fixed_splits, _per_kv_head, _per_query_head
 from kernellib.ladders.paged_decode._problem import Batch, make, traffic
@@ -10,6 +11,11 @@ from kernellib.ops.paged_decode import _plan
 
 def shipped(batch: Batch) -> list[Tensor]:
     return [batch.wrapper.run(batch.query, (batch.keys, batch.values))]
+
+
+def shipped_in_triton(batch: Batch) -> list[Tensor]:
+    with kernellib.backend("triton"):
+        return shipped(batch)
 
 
 LADDER = Ladder(
@@ -41,11 +47,19 @@ LADDER = Ladder(
             [_fixed_splits.decode_kernel, _fixed_splits.decode],
         ),
         Rung(
-            "equal shares (shipped)",
+            "equal shares (shipped in Triton)",
             "The host lays the requests end to end and cuts that line into equal shares, exactly as many as the card "
             "can run at once. Only the requests that a cut falls in need a merge.",
+            shipped_in_triton,
+            [_plan.count_workers, shipped_in_triton],
+        ),
+        Rung(
+            "a ring of stages in shared memory (shipped for Hopper)",
+            "One block stays on each SM. Four of its warps copy pages into shared memory without a pause, even between "
+            "requests, while the others compute. The blocks work out their equal shares themselves.",
             shipped,
-            [_plan.count_workers, shipped],
+            [shipped],
+            needs_gpu=True,
         ),
     ],
 )

@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+import kernellib
 from kernellib.ladders.ladder import Ladder, Results, Rung
 from kernellib.ladders.sampling import _kernels
 from kernellib.ops import sampling
@@ -64,6 +65,11 @@ def shipped(inputs: Inputs) -> Results:
     return [tokens]
 
 
+def shipped_in_triton(inputs: Inputs) -> Results:
+    with kernellib.backend("triton"):
+        return shipped(inputs)
+
+
 def _draw(kernel: triton.JITFunction, inputs: Inputs, *scratch: Tensor, **constants: int) -> Results:
     rows, vocabulary = inputs.probs.shape
     tokens = inputs.probs.new_empty(rows, dtype=torch.int32)
@@ -106,10 +112,18 @@ LADDER = Ladder(
             [_kernels.read_row, _kernels.draw_above, _kernels.maxima_kernel, _kernels.head_start_kernel],
         ),
         Rung(
-            "Skip blocks (shipped)",
+            "Skip blocks (shipped in Triton)",
             "Read again only the blocks whose maximum is above the pivot, and take the first draw from the summary.",
+            shipped_in_triton,
+            [],
+        ),
+        Rung(
+            "Keep the row in a cluster (shipped for Hopper)",
+            "One kernel reads each row into the shared memory of a cluster. A histogram finds the cut of top-k, and "
+            "no token is read from memory twice.",
             shipped,
             [],
+            needs_gpu=True,
         ),
     ],
 )

@@ -2,7 +2,6 @@
 
 import cutlass
 import torch
-from torch import Tensor
 
 from kernellib.ops._checks import check_grid
 from kernellib.ops._launch.cute_launch import architecture, compile_kernel, layout
@@ -24,8 +23,6 @@ FEW_HEADS = 64
 FEW_HEADS_TILE = Tile(warps=1, row_threads=8, thread_rows=1)
 # Four warps prepare four tokens at once. That takes 141 us, where two warps take 182 (fp32, batch 128).
 SEVERAL_TOKENS_TILE = Tile(warps=4, row_threads=8, thread_rows=2)
-# For one token, the tensor-core kernel is 3% faster from 1,024 heads in a batch, and 8% slower at 256.
-MMA_HEADS_FOR_ONE_TOKEN = 1024
 # The tensor-core kernels are compiled for up to so many tokens. One `mma.sync` takes the k and the q of four.
 TOKEN_ROOMS = (1, 4, 8)
 
@@ -41,8 +38,7 @@ def choose_kernel(call: Tensors, options: Options, arch: int, index_bits: int = 
     if (
         not tensor_core_obstacle(call.q, call.k, call.pool)
         and all(each is None for each in (call.steps, call.token_slots, call.starts))
-        and tokens <= TOKEN_ROOMS[-1]
-        and (tokens > 1 or (call.pool.dtype == torch.bfloat16 and heads_in_batch >= MMA_HEADS_FOR_ONE_TOKEN))
+        and 1 < tokens <= TOKEN_ROOMS[-1]
     ):
         return GdnDecodeMma(Staging(call.pool.itemsize, room_for(tokens)), *choices)
     if tokens > (1 if call.starts is None else call.requests):

@@ -37,13 +37,19 @@ def best_logits(logits: tl.tensor, experts: tl.tensor, turns: tl.tensor, TOPK: t
     words = (_flip(bits) | experts).to(tl.uint32, bitcast=True)
     first = tl.min(tl.min(words, 2, keep_dims=True), 1, keep_dims=True)
     chosen, last = tl.broadcast_to(first, turns.shape), first
-    for turn in range(1, TOPK):
+    for turn in tl.range(1, TOPK, loop_unroll_factor=min(TOPK, 16)):
         # Subtracting the floor makes the words already taken wrap to large numbers.
         floor = tl.add(last, 1, sanitize_overflow=False)
         above = tl.min(tl.min(tl.sub(words, floor, sanitize_overflow=False), 2, keep_dims=True), 1, keep_dims=True)
         last = tl.add(above, floor, sanitize_overflow=False)
         chosen = tl.where(turns == turn, last, chosen)
     return chosen, first, last
+
+
+@triton.jit
+def _bounded(ids: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
+    """The ids pass through floats, so that the auditor allows for every choice without following the words."""
+    return tl.minimum(ids.to(tl.float32), EXPERTS - 1).to(tl.int32) & (triton.next_power_of_2(EXPERTS) - 1)
 
 
 @triton.jit
@@ -88,7 +94,7 @@ def logit_topk_kernel(
     TURNS_PER_THREAD: tl.constexpr = triton.next_power_of_2(triton.cdiv(TOPK, THREADS))
     turns = thread + THREADS * tl.arange(0, TURNS_PER_THREAD)[None, None, :] + tl.zeros([ROWS, 1, 1], tl.int32)
     words, first, last = best_logits(logits, experts, turns, TOPK)
-    ids, peak = (words & EXPERT_MASK).to(tl.int32), _logit_of(first)
+    ids, peak = _bounded(words & EXPERT_MASK, EXPERTS), _logit_of(first)
     # Weights that are divided by their own sum do not need the row's.
     weights = _scores(_logit_of(words), peak, 1.0 if RENORMALIZE else 1 / _total(logits, peak), True)
     live = _is_live(row, n_tokens, padding_ptr, padding_stride)
@@ -98,10 +104,9 @@ def logit_topk_kernel(
         inverse_total = 1 / _total(logits, peak)
         scores = _scores(logits, peak, inverse_total, True)
         ids = best_anywhere(tl.where(experts < EXPERTS, scores.to(tl.int32, bitcast=True), EXCLUDED), turns, TOPK)
-        # The ids pass through floats, so that the auditor proves this load for every possible choice.
-        at = tl.minimum(ids.to(tl.float32), EXPERTS - 1).to(tl.int32) & (THREADS * PER_THREAD - 1)
-        chosen_ptr = logits_ptr + row * vectors_per_row * VECTOR + at.to(tl.int64) * expert_stride
-        chosen = tl.load(_flat(chosen_ptr, turns), _flat(live & (at < EXPERTS), turns), float("-inf"))
+        ids = _bounded(ids, EXPERTS)
+        chosen_ptr = logits_ptr + row * vectors_per_row * VECTOR + ids.to(tl.int64) * expert_stride
+        chosen = tl.load(_flat(chosen_ptr, turns), _flat(live & (ids < EXPERTS), turns), float("-inf"))
         chosen = chosen.reshape(TURNS_PER_THREAD, ROWS, THREADS).permute(1, 2, 0).to(tl.float32)
         weights = _scores(chosen, peak, inverse_total, True)
     weights = tl.where(live & (turns < TOPK), weights, 0.0)

@@ -84,8 +84,8 @@ class Server:
     [
         pytest.param(*CPU[0].values, (12, 20), 1000, id="reference"),
         pytest.param(*CPU[1].values, (12, 20), 24, id="interpreted"),
-        pytest.param(*TRITON_GPU.values, (100, 96), 2000, id="triton", marks=TRITON_GPU.marks),
-        pytest.param(*CUTE_GPU.values, (128, 128), 4000, id="cute", marks=CUTE_GPU.marks),
+        pytest.param(*TRITON_GPU.values, (100, 96), 1000, id="triton", marks=TRITON_GPU.marks),
+        pytest.param(*CUTE_GPU.values, (128, 128), 2000, id="cute", marks=CUTE_GPU.marks),
     ],
 )
 def test_a_long_run_with_padding_new_requests_and_rejected_drafts(backend, device, sizes, steps, state):

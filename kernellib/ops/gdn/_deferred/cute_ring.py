@@ -35,7 +35,7 @@ def count_entries(counts: Words, accepted: Any) -> Int32:
 
 
 def start_loads(staging: Staging, place: Place, gRing: Ring, count: Int32) -> tuple[Float32, Words]:
-    """Returns the decay of entry `lane`, and the row's updates. Entries from `count` on are not read, and do nothing."""
+    """Returns the decay of entry `lane`, and the row's updates. Entries from `count` on are neither read nor used."""
     own_entry, chunk = ptx.divide(place.row, CHUNKS)
     for first in range(0, ENTRIES, GROUPS):
         source = gRing.keys.iterator.toint() + Int64(place.row * VECTOR_BYTES) + first * 2 * HEAD_SIZE

@@ -58,7 +58,7 @@ def _count_entries(at: Head, accepted_ptr: tl.tensor, strides: tl.tuple, request
 
 
 @triton.jit
-def _replay(
+def replay(
     at: Head, strides: tl.tuple, rows: tl.tensor, count: tl.tensor, is_stored: tl.tensor, SHAPE: tl.constexpr
 ) -> tl.tensor:
     """Return these rows of the present state, and put them in the pool if `is_stored`."""
@@ -96,7 +96,7 @@ def flush_kernel(
         if not DISCARD:
             count = _count_entries(at, accepted_ptr, strides, request)
             for first in range(0, tl.where(count > 0, SHAPE.rows, 0), SHAPE.block_rows):
-                _replay(at, strides, (first + tl.arange(0, SHAPE.block_rows)).to(tl.int64), count, count > 0, SHAPE)
+                replay(at, strides, (first + tl.arange(0, SHAPE.block_rows)).to(tl.int64), count, count > 0, SHAPE)
             # Every warp must have read the counts before one of them clears them.
             tl.debug_barrier()
         tl.store(at.counts + tl.arange(0, 2), 0)
@@ -140,7 +140,7 @@ def deferred_kernel(
         dt_bias = tl.load(dt_bias_ptr + head * strides.dt_bias[0]).to(tl.float32)
         for first in range(0, SHAPE.rows, SHAPE.block_rows):
             rows = (first + tl.arange(0, SHAPE.block_rows)).to(tl.int64)
-            state = _replay(at, strides, rows, count, is_full, SHAPE)
+            state = replay(at, strides, rows, count, is_full, SHAPE)
             # After a flush the new entries replace old ones, which every warp must have read by then.
             tl.debug_barrier()
             is_last = first + SHAPE.block_rows >= SHAPE.rows

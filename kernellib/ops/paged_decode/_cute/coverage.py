@@ -66,8 +66,7 @@ def obstacle(call: Call, query_tokens: int, may_split: bool, scratch_room: int =
 
 def choose(device: torch.device, need: str | None) -> Backend:
     """The back end for a call whose `obstacle` is `need`."""
-    # The Hopper kernel has not yet passed its tests on a GPU, so only a caller who asks for it gets it.
-    backend = choose_backend(device, fastest="triton")
+    backend = choose_backend(device, fastest="triton" if need else "cute")
     if backend == "cute" and need:
         raise ValueError(f"the 'cute' back end needs {need}; use 'triton', which is the default for this call")
     return backend

@@ -24,7 +24,6 @@ from kernellib.ops.paged_decode._cute.softmax import LOG2_E, Octet
 from kernellib.ops.paged_decode._cute.tiling import OCTET, TILE, Tiling
 
 COPIERS = 4
-EARLY = False
 
 
 class Inputs(NamedTuple):
@@ -130,8 +129,6 @@ class PagedDecode:
         warp = cute.arch.make_warp_uniform(ptx.divide(cute.arch.thread_idx()[0], WARP)[0])
         pipeline.set_up(self.ring, ptx.shared_memory())
         cute.arch.griddepcontrol_wait()
-        if const_expr(EARLY):
-            cute.arch.griddepcontrol_launch_dependents()
         share = schedule.find_share(self.requests(inputs, numbers), Requests.LONGEST, self.tiling.stage_tokens)
         if warp >= self.tiling.warps:
             self.for_each_segment(self.copy, inputs, written, numbers, share, warp - self.tiling.warps)

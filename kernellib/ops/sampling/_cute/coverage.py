@@ -9,7 +9,7 @@ from kernellib.ops.sampling._arguments import DrawOptions, DrawTensors
 from kernellib.ops.sampling._cute.tiling import MAX_BLOCKS, MAX_TOKENS
 
 HOPPER = (9, 0)
-# Without top-k and top-p, the Triton kernels stream a large batch faster: 41 us against 47 for 256 x 151,936.
+# Without top-k and top-p, a large batch only has to be streamed, which the Triton kernels do at the floor.
 FEW_OUTPUTS = 16
 
 

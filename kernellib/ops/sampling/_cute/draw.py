@@ -11,7 +11,7 @@ from kernellib.ops.sampling._cute.numbers import from_key, to_key
 from kernellib.ops.sampling._cute.row import INFINITY, Row, weigh
 from kernellib.ops.sampling._cute.tally import tally_above
 from kernellib.ops.sampling._cute.tiling import Tiling
-from kernellib.ops.sampling._cute.top_k import Bracket, narrow
+from kernellib.ops.sampling._cute.top_k import Bracket, Outline, empty_outline, most_mass_above, narrow
 
 SMALLEST_NORMAL = 2.0**-126
 
@@ -28,10 +28,11 @@ class Filters(NamedTuple):
 def draw(tiling: cutlass.Constexpr, order: cutlass.Constexpr, row: Row, filters: Filters, guess: Float32) -> Int32:
     k, top_p, min_p = filters
     low, high, n_above = Float32(tiling.nothing), Float32(tiling.nothing), Int32(0)
+    outline = empty_outline()
     if k > 0:
         guess = ptx.select((guess > low) & (guess < row.top), guess, low)
         # A few tokens too many cost less than another histogram, since a draw seldom lands on one of them.
-        low, high, n_above = narrow(tiling, row, k, Bracket(guess, row.top, Int32(0)), (k >> 3) + 2)
+        low, high, n_above = narrow(tiling, row, k, Bracket(guess, row.top, Int32(0)), (k >> 3) + 2, outline)
     floor = ptx.largest(low, min_p_cut(tiling, row, min_p))
 
     # Top-p is a share of the mass above `base`, so the first tally starts there.
@@ -44,30 +45,36 @@ def draw(tiling: cutlass.Constexpr, order: cutlass.Constexpr, row: Row, filters:
     doubt = Float32(0.0)
     if const_expr(order != "joint"):
         # That mass includes the spare tokens, none of which weighs more than `high`.
-        doubt = ptx.select(low < high, Float32(cutlass.max(count - k, 0)) * weigh(tiling, row, high), doubt)
+        doubt = ptx.select(low < high, ptx.largest(count - Float32(k), 0.0) * weigh(tiling, row, high), doubt)
     elif const_expr(not tiling.is_logits):
         total = Float32(1.0)
     least_budget, most_budget = budget_of(top_p, total - doubt), budget_of(top_p, total)
 
-    is_kept = needs_no_test(row, value, ptx.largest(high, floor), top_p)
+    is_kept = needs_no_test(tiling, row, outline, value, ptx.largest(high, floor), least_budget)
     while not is_kept:
         # One tally both tests the token, and draws the next among those above it.
         mass, count, next_token, next_value = tally_above(tiling, row, ptx.largest(value, floor))
-        is_kept = (value > floor) & ((count < k) | (k == 0)) & (mass < most_budget)
+        is_kept = (value > floor) & ((count < Float32(k)) | (k == 0)) & (mass < most_budget)
         if const_expr(order != "joint"):  # noqa: SIM102 (this test is made at compile time)
             if is_kept & (mass >= least_budget):
                 # Only now does the exact cut matter, which happens in about one row of 50.
-                cut = narrow(tiling, row, k, Bracket(low, high, n_above), Int32(0)).low
+                cut = narrow(tiling, row, k, Bracket(low, high, n_above), Int32(0), outline).low
                 most_budget = budget_of(top_p, tally_above(tiling, row, ptx.largest(cut, base)).mass)
                 least_budget, is_kept = most_budget, mass < most_budget
         if not is_kept:
             token, value = next_token, next_value
-            is_kept = needs_no_test(row, value, ptx.largest(high, floor), top_p)
+            is_kept = needs_no_test(tiling, row, outline, value, ptx.largest(high, floor), least_budget)
     return token
 
 
-def needs_no_test(row: Row, value: Float32, sure_above: Float32, top_p: Float32) -> Boolean:
-    return (value == row.top) | ((value > sure_above) & (top_p >= 1))
+def needs_no_test(
+    tiling: Tiling, row: Row, outline: Outline, value: Float32, sure_above: Float32, budget: Float32
+) -> Boolean:
+    """Top-k and min-p keep every token above `sure_above`."""
+    fits = budget == INFINITY
+    if tiling.has_top_k:
+        fits |= most_mass_above(tiling, row, outline, value) < budget
+    return (value == row.top) | ((value > sure_above) & fits)
 
 
 def budget_of(top_p: Float32, total: Float32) -> Float32:

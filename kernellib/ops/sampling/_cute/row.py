@@ -85,7 +85,7 @@ def _load_token(gRow: cute.Tensor, token: Int32) -> Float32:
 
 @cute.jit
 def tame(tiling: cutlass.Constexpr, seat: Seat, maxima: tuple[Float32, ...], top: Float32) -> tuple[Any, Float32]:
-    """Rewrite the rare row that has a +inf, or probabilities whose sum could overflow. Returns its maxima and its top."""
+    """Rewrite the rare row that has a +inf, or probabilities whose sum could overflow. Returns its maxima and top."""
     if top > (LARGEST_FLOAT if const_expr(tiling.is_logits) else HUGE):
         for quad in cutlass.range(tiling.quads, unroll=1):
             values = ptx.load_numbers(quad_at(quad, seat.thread), QUAD)

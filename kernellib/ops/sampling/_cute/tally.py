@@ -21,7 +21,7 @@ FEW_QUADS = 4
 
 class Tally(NamedTuple):
     mass: Float32
-    count: Int32
+    count: Float32  # It is exact. As a float it cannot wrap, which the auditor must know of a loop's test.
     token: Int32  # It was drawn in proportion to its weight, and means nothing if the mass is 0.
     value: Float32
 
@@ -42,7 +42,7 @@ def tally_above(tiling: Tiling, row: Row, pivot: Float32) -> Tally:
     count = sum(ptx.select(is_new, record[2] >> TOKEN_BITS, Int32(0)) for is_new, record in records)
     # Every warp adds the same numbers in the same order, so the whole cluster takes the same branches.
     mass, count = ptx.across_lanes(operator.add, mass, LANE_DISTANCES), ptx.across_warp("add", count)
-    return Tally(mass, count, shuffle(token, lane) & (MAX_TOKENS - 1), ptx.as_number(shuffle(value, lane)))
+    return Tally(mass, Float32(count), shuffle(token, lane) & (MAX_TOKENS - 1), ptx.as_number(shuffle(value, lane)))
 
 
 @cute.jit

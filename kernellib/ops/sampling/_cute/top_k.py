@@ -1,5 +1,6 @@
 """Close in on the cut of top-k with histograms. Each has 128 bins, so it settles 7 bits of the cut's key."""
 
+import operator
 from typing import NamedTuple
 
 import cutlass
@@ -9,8 +10,8 @@ from cutlass import Float32, Int32, Uint32, const_expr, range_constexpr
 from kernellib.ops._hopper import ptx
 from kernellib.ops.sampling._cute import exchange
 from kernellib.ops.sampling._cute.numbers import from_key, to_key
-from kernellib.ops.sampling._cute.row import LANE_DISTANCES, Row, load_lowest, quads_above
-from kernellib.ops.sampling._cute.tiling import BINS, MAX_QUADS, MAX_TOKENS, QUAD, QUAD_BYTES, WARP
+from kernellib.ops.sampling._cute.row import INFINITY, LANE_DISTANCES, Row, load_lowest, quads_above, weigh
+from kernellib.ops.sampling._cute.tiling import BINS, MAX_QUADS, MAX_TOKENS, QUAD, QUAD_BYTES, WARP, Tiling
 
 BIN_BITS = BINS.bit_length() - 1
 
@@ -23,6 +24,33 @@ class Bracket(NamedTuple):
     n_above: Int32  # The tokens above `high`.
 
 
+class Outline(NamedTuple):
+    """A histogram that reaches the row's top. A lane has the counts of four bins, and the key at which each ends."""
+
+    rCounts: cute.Tensor
+    rEnds: cute.Tensor
+    rLow: cute.Tensor  # One register: the value above which the bins start.
+
+
+def empty_outline() -> Outline:
+    outline = Outline(
+        cute.make_rmem_tensor(QUAD, Int32), cute.make_rmem_tensor(QUAD, Int32), cute.make_rmem_tensor(1, Float32)
+    )
+    outline.rCounts.fill(0)
+    outline.rEnds.fill(0)
+    outline.rLow.fill(INFINITY)
+    return outline
+
+
+def most_mass_above(tiling: Tiling, row: Row, outline: Outline, value: Float32) -> Float32:
+    """A bound that costs no exchange. It counts each token at the end of its bin."""
+    mass = Float32(0.0)
+    for place in range(QUAD):
+        end = from_key(outline.rEnds[place])
+        mass = ptx.add_if_above(mass, Float32(outline.rCounts[place]) * weigh(tiling, row, end), end, value)
+    return ptx.select(value > outline.rLow[0], ptx.across_lanes(operator.add, mass, LANE_DISTANCES), Float32(INFINITY))
+
+
 def group_size_for(k: Int32, vocabulary: Int32) -> Int32:
     """The `groups` for which `overview` guesses a pivot with 2 to 3 times k tokens above it, or -1 if there is none."""
     largest = (MAX_QUADS * WARP).bit_length() - 1
@@ -31,17 +59,21 @@ def group_size_for(k: Int32, vocabulary: Int32) -> Int32:
 
 
 @cute.jit
-def narrow(tiling: cutlass.Constexpr, row: Row, k: Int32, start: Bracket, spare: Int32) -> Bracket:
+def narrow(tiling: cutlass.Constexpr, row: Row, k: Int32, start: Bracket, spare: Int32, outline: Outline) -> Bracket:
     """Return a bracket with at most `k + spare` tokens above `low`, or the cut itself. `start.low` may be too high."""
     nothing = to_key(Float32(tiling.nothing))
     low, high, n_above = to_key(start.low), to_key(start.high), start.n_above
     n_kept = Int32(2 * MAX_TOKENS)
-    while (low < high) & (n_kept > k + spare):
+    # The keys wrap on purpose. The test is made on floats, so that the auditor allows for any number of passes.
+    while (from_key(low) < from_key(high)) & (Float32(n_kept) > Float32(k + spare)):
         # The difference of two keys needs all 32 bits.
         width = Uint32(high - low)
         shift = cutlass.max(ptx.bit_length(Int32(width - 1)) - BIN_BITS, 0)
         _count_bins(tiling, row, low, high, shift)
-        n_bins, n_kept, n_above = _find_crossing(exchange.add_histograms(tiling, row.seat), row.seat.lane, n_above, k)
+        counts = exchange.add_histograms(tiling, row.seat)
+        if n_above == 0:
+            _keep(outline, counts, row.seat.lane, low, width, shift)
+        n_bins, n_kept, n_above = _find_crossing(counts, row.seat.lane, n_above, k)
         if n_bins == 0:
             # Fewer than k tokens are above `low`. Either the guess was too high, or the row has no more to draw.
             low, high = nothing, low
@@ -52,6 +84,13 @@ def narrow(tiling: cutlass.Constexpr, row: Row, k: Int32, start: Bracket, spare:
             # The last value in the bracket is kept with all its ties.
             high = ptx.select((n_kept == k) | (width == 1), low, low + Int32(width))
     return Bracket(from_key(low), from_key(high), n_above)
+
+
+def _keep(outline: Outline, counts: list[Int32], lane: Int32, low: Int32, width: Uint32, shift: Int32) -> None:
+    outline.rLow[0] = from_key(low)
+    for place, count in enumerate(counts):
+        last = Uint32(((QUAD * lane + place + 1) << shift) - 1)
+        outline.rCounts[place], outline.rEnds[place] = count, low + 1 + Int32(cutlass.min(last, width - 1))
 
 
 @cute.jit
