@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kernellib.bench import timing
@@ -116,8 +117,13 @@ def _time_sdpa(heads: Heads, batch: int, length: int) -> float:
     keys, values = torch.randn(2, sets, batch, heads.kv, length, heads.size, dtype=query.dtype, device="cuda")
     attend = partial(scaled_dot_product_attention, query, enable_gqa=True)
     expected = _attend(query[0, 0, 0], keys[0, 0, 0], values[0, 0, 0])
-    check_close("SDPA", attend(keys[0], values[0])[0, 0, 0], expected, TOLERANCE)
-    return timing.device_us([partial(attend, *pair) for pair in zip(keys, values, strict=True)])
+    times = []
+    # Importing vLLM turns cuDNN's kernel off, and that is usually the faster one.
+    for kernels in ([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], [SDPBackend.FLASH_ATTENTION]):
+        with sdpa_kernel(kernels, set_priority=True):
+            check_close("SDPA", attend(keys[0], values[0])[0, 0, 0], expected, TOLERANCE)
+            times.append(timing.device_us([partial(attend, *pair) for pair in zip(keys, values, strict=True)]))
+    return min(times)
 
 
 def _time_flashinfer(heads: Heads, lengths: tuple[int, ...]) -> float:

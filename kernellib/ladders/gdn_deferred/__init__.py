@@ -11,10 +11,8 @@ from kernellib.ladders import gdn as one_step
 from kernellib.ladders.gdn._kernels import Call
 from kernellib.ladders.ladder import Ladder, Rung, against_reference
 from kernellib.ops import gdn
-from kernellib.ops.gdn import _mma_state
-from kernellib.ops.gdn._cute_common import HEAD_SIZE
-from kernellib.ops.gdn._deferred import cute_kernel, cute_ring, triton_kernels
-from kernellib.ops.gdn._deferred.arguments import ENTRIES, Tensors
+from kernellib.ops.gdn._deferred import cute_ring, triton_kernels
+from kernellib.ops.gdn._deferred.arguments import ENTRIES
 
 BATCH = 64
 
@@ -60,14 +58,6 @@ def deferred_in_triton(inputs: Inputs) -> None:
         deferred(inputs)
 
 
-def deferred_without_early_launch(inputs: Inputs) -> None:
-    call, ring = inputs
-    tensors = Tensors(call.slots, None, call.pool, *ring, *call[:7], call.output)
-    staging = _mma_state.Staging(call.pool.itemsize, tokens=1, entries=ENTRIES)
-    kernel = cute_kernel.GdnDeferred(staging, normalise=True, first_slot=0, early_launch=False)
-    cute_kernel.compile_for(tensors, kernel)(*tensors, HEAD_SIZE**-0.5)
-
-
 LADDER = Ladder(
     family="gdn_deferred",
     problem=f"{ENTRIES} steps of one token for each of {BATCH} requests, with {one_step.HEADS} heads and an fp32 state",
@@ -92,17 +82,9 @@ LADDER = Ladder(
         Rung(
             "never build the state",
             "Tensor cores multiply the stored state and the ring's keys by k and q. An entry then costs a row two "
-            "multiplications, and not 256.",
-            partial(steps, deferred_without_early_launch),
-            (cute_ring.add_entries,),
-            needs_gpu=True,
-        ),
-        Rung(
-            "launch early, and prefetch",
-            "The first blocks start while the previous kernel finishes, and ask for their states to be brought into "
-            "the L2 cache. This is the shipped kernel.",
+            "multiplications, and not 256. This is the shipped kernel.",
             partial(steps, deferred),
-            (_mma_state.prefetch,),
+            (cute_ring.add_entries,),
             needs_gpu=True,
         ),
     ),

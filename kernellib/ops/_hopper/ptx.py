@@ -283,11 +283,6 @@ def load_global(address: Int64, count: int, is_live: Boolean | bool = True, othe
     return inline_ptx(text, [Int32] * count, address, Int32(is_live))
 
 
-def peek_global(address: Int64) -> Int32:
-    """A word that another kernel may be writing. It leaves no stale copy in L1."""
-    return _word("ld.relaxed.gpu.global.b32 $0, [$1];", address)
-
-
 def load_global_bits(address: Int64, bits: int, is_live: Boolean) -> Int32:
     """An unsigned number of 16 or 32 bits. Unless `is_live`, nothing is read and it is 0."""
     text = f"{{.reg .pred p; setp.ne.s32 p, $2, 0; mov.b32 $0, 0; @p ld.global.u{bits} $0, [$1];}}"

@@ -28,7 +28,7 @@ from kernellib.ops.gdn._cute_common import (
     skipped_output,
     wait_for_previous_kernel,
 )
-from kernellib.ops.gdn._mma_state import Place, Staging, prefetch, store_updated
+from kernellib.ops.gdn._mma_state import Place, Staging, store_updated
 from kernellib.ops.gdn._mma_tokens import load_keys, store_outputs, tabulate
 
 
@@ -81,7 +81,6 @@ class GdnDecodeMma:
         Index = Int64 if const_expr(self.index_bits == 64) else Int32
         place = state.find_place(mOutput.shape[2])
         if const_expr(self.early_launch):
-            prefetch(self.staging, place, mPool, indices.mReadSlots)
             wait_for_previous_kernel()
         read_slot, write_slot, live = find_slots(mPool, indices, place.request, self.first_slot, Index)
         if live:

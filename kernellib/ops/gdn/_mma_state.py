@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, range_constexpr
+from cutlass import Float32, Int32, Int64
 
 from kernellib.ops._hopper import ptx
 from kernellib.ops._launch.operation import VECTOR_BYTES
@@ -23,9 +22,7 @@ WORDS = HEAD_SIZE // MEMBERS // 2
 TF32_BITS, BF16_BITS = -(1 << 13), -(1 << 16)
 # What the four members read of a row at once.
 RUN_BYTES = MEMBERS * VECTOR_BYTES
-SM_SHARED_BYTES, RESERVED_BYTES, LINE_BYTES = 228 * 1024, 1024, 128
-# Only the blocks that Hopper's SMs hold at once can start before the previous kernel ends.
-FIRST_WAVE_SMS = 132
+SM_SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024
 
 Words = list[Int32]
 
@@ -84,28 +81,6 @@ def find_place(heads: int) -> Place:
     row = cute.arch.thread_idx()[0]
     lane = row & (WARP - 1)
     return Place(*ptx.divide(cute.arch.block_idx()[0], heads), row, lane, *ptx.divide(lane, MEMBERS))
-
-
-@cute.jit
-def prefetch(staging: cutlass.Constexpr, place: Place, mPool: cute.Tensor, mSlots: cute.Tensor | None) -> None:
-    """Ask for the head's state to be brought into L2, while the previous kernel is still running.
-
-    That kernel may yet write the slot's index, or the state. The worst that can then happen is a wasted prefetch.
-    """
-    if cute.arch.block_idx()[0] < FIRST_WAVE_SMS * staging.resident:
-        slot = guess_slot(mSlots, place.request)
-        if (slot >= 0) & (slot < mPool.shape[0]):
-            head_at = mPool[slot, place.head, None, None].iterator.toint()
-            for line in range_constexpr(staging.row_bytes // LINE_BYTES):
-                ptx.prefetch_global(head_at + Int64((line * HEAD_SIZE + place.row) * LINE_BYTES))
-
-
-def guess_slot(mSlots: cute.Tensor | None, request: Int32) -> Int64:
-    if mSlots is None:
-        return Int64(request)
-    return Int64(
-        ptx.peek_global(mSlots.iterator.toint() + Int64(request) * mSlots.stride[0] * (mSlots.element_type.width // 8))
-    )
 
 
 def start_copies(staging: Staging, place: Place, head_at: Int64) -> None:

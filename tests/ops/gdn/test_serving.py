@@ -89,7 +89,7 @@ def test_new_sizes_compile_nothing(backend):
             shape = {"key_heads": 16, "heads": 32, "state": torch.bfloat16, "device": "cuda"}
             assert_matches_reference(backend, make_call(range(batch), tokens=tokens, pool_slots=pool_slots, **shape))
 
-    run([(1, 1, 1), (2, 1, 2), (32, 1, 32), (2, 2, 2), (2, 5, 2)])
+    run([(1, 1, 1), (2, 1, 2), (32, 1, 32), (2, 2, 2), (2, 5, 2), (2, 9, 2)])
     before = compilations()
-    run([(1, 1, 7), (3, 1, 16), (17, 1, 19), (37, 1, 40), (1, 3, 1), (5, 4, 9), (3, 16, 3)])
+    run([(1, 1, 7), (3, 1, 16), (17, 1, 19), (37, 1, 40), (1, 3, 1), (5, 4, 9), (9, 7, 9), (3, 16, 3)])
     assert compilations() == before

@@ -30,7 +30,7 @@ from kernellib.ops.gdn._cute_common import (
 from kernellib.ops.gdn._deferred import cute_ring as ring
 from kernellib.ops.gdn._deferred.arguments import ENTRIES, Options, Tensors
 from kernellib.ops.gdn._deferred.cute_ring import Ring, head_of, load_keys
-from kernellib.ops.gdn._mma_state import GROUPS, Place, Staging, prefetch, store_updated
+from kernellib.ops.gdn._mma_state import GROUPS, Place, Staging, store_updated
 from kernellib.ops.gdn._mma_tokens import store_outputs, tabulate
 
 
@@ -85,7 +85,6 @@ class GdnDeferred:
     ) -> None:
         place = state.find_place(mOutput.shape[2])
         if const_expr(self.early_launch):
-            prefetch(self.staging, place, mPool, mSlots)
             wait_for_previous_kernel()
         slot, _, live = find_slots(mPool, Indices(mSlots), place.request, self.first_slot, Int64)
         accepted = count_accepted(mAccepted, place.request)
