@@ -7,6 +7,7 @@ import kernellib
 from kernellib.incidents.gdn import cases as gdn_cases
 from kernellib.incidents.gdn.overflow import token
 from kernellib.ops import gdn, turboquant
+from kernellib.survey.field import own_cases
 
 PADDED = {"heads": 32, "padding_heads": 1}
 # 130 GB of fp32 states.
@@ -18,7 +19,7 @@ def test_the_cute_twin_with_32_bit_offsets_is_caught(run_case):
     assert (run.findings[0].kind, run.findings[0].kernel) == ("overflow", "GdnDecode.kernel")
 
 
-# These reach each tile of the CuTe DSL kernel, and the tensor-core kernel with one token and with several.
+# These reach each tile of the CuTe DSL kernel, and the tensor-core kernel with each state and each room for tokens.
 @pytest.mark.parametrize(
     ("backend", "batch", "tokens", "dtype"),
     [
@@ -26,14 +27,29 @@ def test_the_cute_twin_with_32_bit_offsets_is_caught(run_case):
         ("triton", 256, 4, "bfloat16"),
         ("cute", 1, 1, "float32"),
         ("cute", 256, 1, "float32"),
-        ("cute", 8, 1, "bfloat16"),
         ("cute", 256, 1, "bfloat16"),
         ("cute", 256, 4, "float32"),
-        ("cute", 256, 4, "bfloat16"),
+        ("cute", 256, 7, "bfloat16"),
     ],
 )
 def test_gdn_decode(run_case, backend, batch, tokens, dtype):
     run_case(lambda: gdn_cases.any_slot(SLOTS, batch, tokens, backend, dtype=dtype, **PADDED))
+
+
+@pytest.mark.parametrize(
+    ("form", "backend", "tokens", "dtype"),
+    [
+        ("deferred", "cute", 1, "bfloat16"),
+        ("deferred", "cute", 8, "float32"),
+        ("deferred", "triton", 2, "float32"),
+        ("ragged", "cute", 3, "bfloat16"),
+        ("ragged", "triton", 3, "bfloat16"),
+    ],
+)
+def test_gdn_with_any_counts(run_case, form, backend, tokens, dtype):
+    # The solver does not settle whether the Triton kernel's requests can share a token of a ragged batch.
+    skip = ("race",) if (form, backend) == ("ragged", "triton") else ()
+    run_case(lambda: own_cases.gdn_tokens(SLOTS, tokens, dtype, form, backend), skip=skip)
 
 
 def any_slot(*shape):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import kernellib
 from kernellib.ops import sampling
 
 ROWS = 16_384
@@ -39,10 +40,23 @@ def softmax():
     sampling.softmax(empty(ROWS, 201_088, dtype=torch.float16), empty(ROWS))
 
 
+def in_triton(case):
+    with kernellib.backend("triton"):
+        case()
+
+
 @pytest.mark.parametrize(
     ("case", "launches"),
     [(fused, 2), (many_draws_from_odd_rows, 2), (proposed, 3), (proposed_in_slices, 3), (rewritten, 3), (softmax, 3)],
 )
 def test_clean(run_case, case, launches):
     # The places in a row's list of blocks come from a scan of floats, which these two checks cannot follow.
-    assert len(run_case(case, skip=("race", "uninitialised")).launches) == launches
+    assert len(run_case(lambda: in_triton(case), skip=("race", "uninitialised")).launches) == launches
+
+
+@pytest.mark.parametrize("case", [fused, many_draws_from_odd_rows, proposed])
+def test_the_cluster_kernel_is_the_default_and_its_addresses_are_clean(run_case, case):
+    # Its exchanges use mbarriers, and its barriers lie in loops whose length depends on floats.
+    (audited,) = run_case(case, skip=("barrier", "race", "uninitialised")).launches
+    assert audited.launch.cluster[0] > 1
+    assert "st.async" in audited.launch.ptx

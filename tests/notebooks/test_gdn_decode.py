@@ -44,6 +44,10 @@ def test_the_speed_notebook_follows_its_parameters(tmp_path):
     assert "request 682, where it fills 18% of the card" in outputs["buffer"][0].metadata["image/png"]["alt"]
 
 
+def test_the_deferred_notebook_follows_its_parameters(tmp_path):
+    assert "heads=48" in run(find("01d"), tmp_path)["proof"][0].data["text/plain"]
+
+
 @pytest.mark.parametrize(
     "path",
     [*select("gdn"), *select("moe"), *select("fp4"), find("first"), find("08"), find("08b")],

@@ -13,7 +13,8 @@ NOTEBOOKS = {
         {"search": "The cut of top-k 500 is found"},
         {"rounds", "blocks_read", "sweep_lanes", "search", "stride_overflow"},
     ),
-    "03c": ({"reads": "top-k 500"}, {"ladder", "speed", "rewrite_lanes", "rewrite_overflow"}),
+    "03c": ({"reads": "top-k 500"}, {"ladder", "rewrite_lanes", "rewrite_overflow"}),
+    "03d": ({"histogram": "the cut of top-k 500", "proof": "CLEAN"}, {"speed", "cluster_lanes", "cluster_histogram"}),
 }
 
 
@@ -26,8 +27,9 @@ def test_runs_under_papermill_with_other_filters(tmp_path, name):
     sayings, drawn = NOTEBOOKS[name]
     for cell, saying in sayings.items():
         assert saying in outputs[cell]
-    assert "Values: passed" in outputs["check"]
-    assert "Addresses: passed" in outputs["check"]
+    if name != "03d":
+        assert "Values: passed" in outputs["check"]
+        assert "Addresses: passed" in outputs["check"]
     assert {path.stem.removeprefix("sampling_") for path in figures.iterdir()} == drawn
 
 

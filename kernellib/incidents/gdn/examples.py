@@ -42,6 +42,24 @@ def decode(
     )
 
 
+def deferred(
+    entries: int | None, slots: int = 1, heads: int = 2, rows: int = 128, columns: int = 128, dtype: str = "float32"
+) -> tuple[Tensor, ...]:
+    """One token for the pool's last slot, whose ring has so many entries. With None, the counts are left unwritten."""
+    per_token = partial(torch.randn, 1, 1, dtype=torch.bfloat16, device="cuda")
+    q, k, v = per_token(heads // 2, columns), per_token(heads // 2, columns), per_token(heads, rows)
+    a_log, dt_bias = torch.zeros(2, heads, device="cuda")
+    pool = torch.zeros(slots, heads, rows, columns, dtype=getattr(torch, dtype), device="cuda")
+    ring = gdn.UpdateRing.for_pool(pool)
+    for part in (pool, ring.keys, ring.updates, ring.decays):
+        part[-1].uniform_()
+    counts = torch.tensor([entries or 0, 0], dtype=torch.int32, device="cuda").repeat(slots, heads, 1)
+    ring = ring._replace(counts=torch.empty_like(counts) if entries is None else counts)
+    slot = torch.tensor([slots - 1], device="cuda")
+    gate_inputs = (a_log, per_token(heads), dt_bias, per_token(heads))
+    return gdn.gated_delta_rule_decode_deferred(q, k, v, pool, ring, slot, *gate_inputs), pool, *ring
+
+
 def one_call_for_each_kernel(heads: int, padding_heads: int) -> None:
     """On a GPU, these calls get the token-by-token kernel with two of its tiles, and then the tensor-core kernel."""
     for dtype, tokens in (("float32", 1), ("bfloat16", 1), ("bfloat16", 3)):

@@ -60,7 +60,7 @@ LADDER = Ladder(
         Rung(
             "32 experts for each thread",
             "Eight threads share a row, so a warp takes four rows, and each step between threads serves all four. "
-            "This is the shipped kernel, which also launches early.",
+            "This is the shipped code, which also launches early, and here chooses by the logits alone.",
             shipped,
             (_tiling.share_row,),
         ),

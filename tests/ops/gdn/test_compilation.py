@@ -8,10 +8,13 @@ import pytest
 
 COMPILE = """
 import sys, torch
+from cutlass.cutlass_dsl.cutlass import cuda_helpers
 from kernellib.ops.gdn import _cute_plan
 from kernellib.ops.gdn._arguments import Options, Tensors
 from tests.ops.gdn.calls import make_call
 
+# CuTe DSL 4.5.3 asks the driver for an SM's shared memory when a kernel wants several blocks on one.
+cuda_helpers.get_device_attribute = lambda *arguments: 228 * 1024
 for tokens, state, keeps_steps in [(1, torch.float32, False), (4, torch.bfloat16, False), (4, torch.bfloat16, True)]:
     *inputs, pool, slots = make_call(tokens=tokens, state=state).values()
     steps = pool.new_empty(2, tokens, *pool.shape[1:]) if keeps_steps else None
@@ -30,5 +33,5 @@ def test_cute_kernels_compile(arch, tmp_path, pytestconfig):
     for ptx in kernels:
         assert f".target sm_{arch}" in ptx
         assert ("griddepcontrol.wait" in ptx) == (arch >= 90)
-        assert "ld.global.v4" in ptx or "ld.global.v2.b64" in ptx, "the state is read 16 bytes at a time"
+        assert any(load in ptx for load in ("ld.global.v4", "ld.global.v2.b64", "cp.async.cg")), "the state is read 16 bytes at a time"
         assert ".local" not in ptx, "the state stays in registers"

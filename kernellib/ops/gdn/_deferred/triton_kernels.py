@@ -14,7 +14,7 @@ from kernellib.ops.gdn._deferred.arguments import FlushOptions, Options, Stored,
 from kernellib.ops.gdn._triton_kernel import NORM_EPSILON, _load_fp32, _offset, _softplus
 
 ENTRIES = tl.constexpr(arguments.ENTRIES)
-TILE_ELEMENTS, WARPS = 4096, 4
+BLOCK_ELEMENTS, WARPS = 4096, 4
 
 
 class Shape(NamedTuple):
@@ -189,7 +189,7 @@ def _bind(kernel: Any, call: Stored | Tensors, first_slot: int, **fixed: object)
     block_columns = triton.next_power_of_2(columns)
     # With no GPU to plan for, the tile is a whole head, since each pass of a loop costs the interpreter time.
     block_rows = triton.next_power_of_2(
-        min(rows, TILE_ELEMENTS // block_columns) if planned_card(call.pool.device) else rows
+        min(rows, BLOCK_ELEMENTS // block_columns) if planned_card(call.pool.device) else rows
     )
     check_grid("initial_state_indices", len(call.slots) * heads)
     return bind(

@@ -55,7 +55,7 @@ def draw(tiling: cutlass.Constexpr, order: cutlass.Constexpr, row: Row, filters:
         # One tally both tests the token, and draws the next among those above it.
         mass, count, next_token, next_value = tally_above(tiling, row, ptx.largest(value, floor))
         is_kept = (value > floor) & ((count < Float32(k)) | (k == 0)) & (mass < most_budget)
-        if const_expr(order != "joint"):  # noqa: SIM102 (this test is made at compile time)
+        if const_expr(order != "joint" and tiling.has_top_k):  # noqa: SIM102 (this test is made at compile time)
             if is_kept & (mass >= least_budget):
                 # Only now does the exact cut matter, which happens in about one row of 50.
                 cut = narrow(tiling, row, k, Bracket(low, high, n_above), Int32(0), outline).low
