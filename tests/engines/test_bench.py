@@ -4,9 +4,12 @@ import json
 import multiprocessing
 
 import pytest
+import torch
 
-from kernellib.bench.engines import children, measuring, reading, tables
+from kernellib.bench.engines import children, measuring, reading, server, tables
 from kernellib.bench.engines.setups import ATTENTION, ROUTER, UPDATE
+from kernellib.engines._differences import differences
+from kernellib.engines._tally import tally
 from tests.engines.servers import Server
 
 
@@ -34,6 +37,16 @@ def test_a_failing_engine_costs_only_its_own_results(run, tmp_path):
 def test_an_engine_that_hangs_is_stopped(run):
     assert "ran out of time in start" in run(["check-qwen-graphs"], seconds=1)["errors"]["check-qwen-graphs"]
     assert multiprocessing.active_children() == []
+
+
+def test_a_site_that_only_graphs_replay_is_recorded(monkeypatch):
+    monkeypatch.setattr(tally, "_sites", {})
+    for label in ("replayed", "idle"):
+        tally.site(label, "vLLM")
+    # A replay adds to the table on the device, and runs none of the Python that counts calls.
+    differences.add("replayed", "output", torch.tensor([0.25, 9]), torch.tensor([True, False]))
+    compared = {"output": {"calls": 1, "rows": 1, "padded_rows": 1, "largest": 0.25}}
+    assert server.Server().report() == {"replayed": {"calls": 0, "declined": {}, "compared": compared}}
 
 
 def test_an_unknown_setup(run):
@@ -74,9 +87,9 @@ PASSING = {
     ("spoil", "problem"),
     [
         (lambda check, numbers: numbers.update(largest=0.5), "differs by 0.5 in its output"),
-        (lambda check, numbers: numbers.update(rows=0), "was never compared"),
-        (lambda check, numbers: numbers.update(padded_rows=0), "gdn was not compared in the replay of a padded batch"),
-        (lambda check, numbers: numbers.update(calls=2), "gdn was not compared in the replay"),
+        (lambda check, numbers: numbers.update(rows=0), "has no comparison on record"),
+        (lambda check, numbers: numbers.update(padded_rows=0), "gdn has no replay of a padded batch on record"),
+        (lambda check, numbers: numbers.update(calls=2), "gdn has no replay"),
         (lambda check, numbers: check["kernels"].pop(), "no launch of ours for moe"),
         (lambda check, numbers: check.update(most_tokens_in_a_step=1), "no draft was accepted"),
     ],

@@ -68,7 +68,7 @@ def problems(name: str, check: dict[str, Any]) -> Iterator[str]:
     for label in setup.sites:
         compared = check["sites"].get(label, {}).get("compared", {})
         if not any(numbers["rows"] for numbers in compared.values()):
-            yield f"{label} was never compared"
+            yield f"{label} has no comparison on record"
         if label.partition(":")[0] not in launches:
             yield f"the profile has no launch of ours for {label}"
     in_graphs = {}
@@ -80,6 +80,6 @@ def problems(name: str, check: dict[str, Any]) -> Iterator[str]:
                 in_graphs[label.partition(":")[0]] = True
     if setup.graphs:
         for family in sorted({label.partition(":")[0] for label in setup.sites if label != SAMPLER} - set(in_graphs)):
-            yield f"{family} was not compared in the replay of a padded batch"
+            yield f"{family} has no replay of a padded batch on record"
     if setup.speculates and check["most_tokens_in_a_step"] < 2:
         yield "no draft was accepted"

@@ -129,7 +129,8 @@ class Server:
         ]
 
     def report(self) -> dict[str, Any]:
-        return {label: site for label, site in engines.report().items() if site["calls"] or site["declined"]}
+        """The sites that did anything. One that only graphs have replayed has comparisons, but no calls."""
+        return {label: site for label, site in engines.report().items() if any(site.values())}
 
     def _add(self, length: int, sampling: dict[str, Any]) -> None:
         from vllm import SamplingParams
