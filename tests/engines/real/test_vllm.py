@@ -14,12 +14,13 @@ from vllm.model_executor.layers.fused_moe.router import fused_topk_bias_router, 
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn_layer
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.attention.backends import flash_attn, turboquant_attn
-from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 from kernellib import engines
+from kernellib.ops import sampling
 from tests.engines.real.inputs import causal_attention, changed_slots, gdn_inputs, int32, packed, peaked_logits
 
 VOCABULARY = 300
@@ -196,6 +197,65 @@ def test_tokens_come_from_what_vllm_keeps(agreement, extra):
     assert torch.equal(tokens[:16:4], logits[:16:4].argmax(1))
     assert tokens[16] == 7 or "logit_bias" not in extra
     agreement("sampling:Sampler.sample", limit=0)
+
+
+def filter_as_on_a_gpu(logits, k, p, **others):
+    """vLLM's Triton filter, with a program for each row."""
+    tables = (topk_topp_triton._PERCENTILE_TO_STD_TABLE, topk_topp_triton._NORMAL_CDF_TO_SIGMA_TABLE)
+    topk_topp_triton._topk_topp_kernel[(len(logits),)](
+        *(logits, logits.stride(0), torch.empty_like(logits), *map(torch.tensor, tables), k, p, *logits.shape),
+        MASK_VALUE=-torch.inf,
+        TOPK_ENABLED=k is not None,
+        TOPP_ENABLED=p is not None,
+        SPLIT_COVERS_PONLY=False,
+    )
+    return logits
+
+
+@pytest.fixture
+def _triton_filter(monkeypatch):
+    # The interpreter's `tl.range` yields Python ints, which the kernel cannot widen. Each program has just one row.
+    class Language:
+        def __getattr__(self, name):
+            return (lambda row, *others: [row]) if name == "range" else getattr(tl, name)
+
+    monkeypatch.setattr(topk_topp_triton, "tl", Language())
+    monkeypatch.setattr(topk_topp_triton, "language", tl, raising=False)
+    monkeypatch.setattr(topk_topp_sampler, "HAS_TRITON", True)
+    monkeypatch.setattr(topk_topp_sampler, "apply_top_k_top_p_triton", filter_as_on_a_gpu, raising=False)
+
+
+def tied_logits(rows):
+    """Token 0 has 5/8 of the mass of the best three, but only 5/11 with all four tokens that tie for third place."""
+    logits = peaked_logits(1) - 20
+    logits[0, :6] = torch.tensor([5.0, 2, 1, 1, 1, 1]).log()
+    return logits.repeat(rows, 1)
+
+
+@pytest.mark.usefixtures("_triton_filter")
+def test_a_tie_at_top_k_lets_one_more_token_through_top_p(agreement):
+    kept = filter_as_on_a_gpu(tied_logits(1), int32([3]), torch.tensor([0.6]))
+    assert kept[0].isfinite().nonzero().tolist() == [[0]]
+    np.random.seed(0)
+    tokens = draw([{"top_k": 3, "top_p": 0.6}] * 15 + [{"top_p": 0.3}], tied_logits(16))
+    assert set(tokens.tolist()) == {0, 1}
+    agreement("sampling:Sampler.sample", limit=0)
+
+
+@pytest.mark.usefixtures("_triton_filter")
+@pytest.mark.parametrize("filters", [{"top_k": 3, "top_p": 0.6}, {"top_k": 2}])
+def test_the_first_token_past_a_cut_is_noticed(monkeypatch, filters):
+    monkeypatch.setattr(sampling, "sample", lambda *arguments, **keywords: torch.tensor([2]))
+    draw([filters], tied_logits(1))
+    assert engines.report()["sampling:Sampler.sample"]["compared"]["tokens"]["largest"] == pytest.approx(np.log(2))
+
+
+@pytest.mark.parametrize("others", [[], [{"top_k": 5}], [{"seed": 3}]], ids=["alone", "mixed", "beside a seed"])
+def test_top_k_1_takes_the_first_of_tied_tokens(_triton_filter, others):
+    logits = peaked_logits(12 + len(others))
+    logits[:, [7, 9, 200]] = 20
+    assert filter_as_on_a_gpu(logits[:1].clone(), int32([1]), None)[0].isfinite().nonzero().tolist() == [[7]]
+    assert draw([{"top_k": 1}] * 12 + others, logits)[:12].tolist() == [7] * 12
 
 
 def test_every_rank_draws_the_same_tokens_and_each_position_others():
