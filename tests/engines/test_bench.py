@@ -1,7 +1,9 @@
 import copy
 import functools
+import itertools
 import json
 import multiprocessing
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -32,6 +34,24 @@ def test_a_failing_engine_costs_only_its_own_results(run, tmp_path):
     assert result["errors"]["check-drafts-graphs"].endswith("died in start. Its log ends:\nthe last words")
     assert json.loads((tmp_path / "engines.json").read_text()) == json.loads(json.dumps(result))
     assert multiprocessing.active_children() == []
+
+
+def test_the_engines_go_first_in_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr(measuring, "machine", lambda packages: {})
+    clock, results = itertools.count(), measuring.Results(tmp_path / "engines.json", "all")
+    child = Mock(call=lambda method, *arguments: next(clock) if method == "time" else {"site": {"calls": 1}})
+    measuring._time(results, "time-qwen-eager", [child, child])
+    rounds = results.data["timings"]["time-qwen-eager-1"]["rounds"]
+    assert (rounds["vllm"][:4], rounds["plugin"][:4]) == ([0, 3, 4, 7], [1, 2, 5, 6])
+
+
+def test_a_step_beside_its_kernels():
+    kernels = {"vllm": [{"us": 1500}, {"us": 500}], "plugin": [{"us": 1000}]}
+    result = {
+        "timings": {"case": {"tokens_per_second": {"vllm": 4000, "plugin": 8000}}},
+        "profiles": {"case": {"model": "small", "batch": 16, "kernels": kernels}},
+    }
+    assert tables.steps(result)[1:] == [["small", "16", "4.00 ms", "2.00 ms", "2.00 ms", "1.00 ms"]]
 
 
 def test_an_engine_that_hangs_is_stopped(run):

@@ -18,9 +18,10 @@ from kernellib._machine import machine
 from kernellib.bench.engines.children import Child, ChildError
 from kernellib.bench.engines.setups import SETUPS, Setup
 
-ROUNDS, STEPS = 7, 30
+# Where the host bounds a step, rounds differ by tens of percent. All of them together must fit a request's `ROOM`.
+ROUNDS, STEPS = 20, 30
 # Checks that are still running this long before the time limit are paused, so that the timings have the GPU alone.
-SECONDS_FOR_TIMING = 170
+SECONDS_FOR_TIMING = 300
 SIDES = ("vllm", "plugin")
 
 
@@ -108,8 +109,8 @@ def _check(results: Results, name: str, child: Child) -> None:
 
 
 def _time(results: Results, name: str, pair: Sequence[Child]) -> None:
-    """The two engines take turns, so that a drift of the clocks meets both alike."""
-    setup = SETUPS[name]
+    """The two engines take turns, and go first in turn, so that a drift of the clocks meets both alike."""
+    setup, turns = SETUPS[name], list(zip(SIDES, pair, strict=True))
 
     def fill(batch: int) -> dict[str, Any]:
         for child in pair:
@@ -120,8 +121,10 @@ def _time(results: Results, name: str, pair: Sequence[Child]) -> None:
 
     for batch in sorted(setup.contexts):
         case = fill(batch)
-        rounds = [[round(child.call("time", STEPS), 1) for child in pair] for _ in range(ROUNDS)]
-        by_side = dict(zip(SIDES, zip(*rounds, strict=True), strict=True))
+        by_side: dict[str, list[float]] = {side: [] for side in SIDES}
+        for number in range(ROUNDS):
+            for side, child in reversed(turns) if number % 2 else turns:
+                by_side[side].append(round(child.call("time", STEPS), 1))
         medians = {side: statistics.median(each) for side, each in by_side.items()}
         results.put("timings", f"{name}-{batch}", case | {"tokens_per_second": medians, "rounds": by_side})
     results.put("sites", name, pair[1].call("report"))
@@ -130,7 +133,7 @@ def _time(results: Results, name: str, pair: Sequence[Child]) -> None:
     # The profiler slows a process's later launches, so it comes last. The largest batch is still running.
     for batch in (max(setup.contexts), min(setup.contexts)) if setup.graphs else ():
         case = case if case["batch"] == batch else fill(batch)
-        kernels = {side: child.call("profile") for side, child in zip(SIDES, pair, strict=True)}
+        kernels = {side: child.call("profile") for side, child in turns}
         results.put("profiles", f"{name}-{batch}", case | {"kernels": kernels})
 
 

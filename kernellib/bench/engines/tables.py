@@ -20,6 +20,18 @@ def timings(result: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
+def steps(result: dict[str, Any]) -> list[list[str]]:
+    """Each profiled step's length beside the sum of its kernels. The first row has the headings."""
+    rows = [["model", "batch", "step in vLLM", "kernels in vLLM", "step with the plugin", "kernels with the plugin"]]
+    for name, each in sorted(result["profiles"].items(), key=lambda item: (item[1]["model"], item[1]["batch"])):
+        row = [each["model"], f"{each['batch']:,}"]
+        for side in ("vllm", "plugin"):
+            step = 1000 * each["batch"] / result["timings"][name]["tokens_per_second"][side]
+            row += [f"{step:.2f} ms", f"{sum(kernel['us'] for kernel in each['kernels'][side]) / 1000:.2f} ms"]
+        rows.append(row)
+    return rows
+
+
 def differences(result: dict[str, Any]) -> list[list[str]]:
     """Over all the checks. The first row has the headings."""
     found: dict[tuple[str, str], list[dict[str, Any]]] = {}
@@ -53,6 +65,7 @@ def show(result: dict[str, Any]) -> None:
     console = Console(markup=False)
     titles = {
         f"Decode tokens a second on {result['device']}, with few layers and random weights": timings,
+        "A step under graphs, and the sum of its kernels": steps,
         "Checks in verify mode": checks,
         "Our results beside vLLM's": differences,
     }
