@@ -91,6 +91,20 @@ def test_kernels_are_sorted_by_their_names(kernel, job, is_ours):
     assert (reading.job(kernel), bool(reading.our_family(kernel))) == (job, is_ours)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [
+        ("kernel_cutlass_kernel_ClusterDrawtilingTilingblocks10_quads15", "ClusterDraw"),
+        ("kernel_cutlass_merge_blocks_ResultsmOutputtensorptrbf16", "merge_blocks"),
+        ("void cutlass::device_kernel<flash::FlashAttnFwdCombine<cute::tuple<", "FlashAttnFwdCombine"),
+        ("void vllm::moe::topkGating<8, 64>(int)", "vllm::moe::topkGating"),
+        ("_tq_decode_stage1", "_tq_decode_stage1"),
+    ],
+)
+def test_short_names(kernel, name):
+    assert reading.short_name(kernel) == name
+
+
 PASSING = {
     "most_tokens_in_a_step": 3,
     "kernels": [

@@ -46,6 +46,15 @@ def job(kernel: str) -> str:
     return PRODUCTS if re.search(r"(?i)gemm|gemv|nvjet|fused_moe_kernel|splitK", kernel) else REST
 
 
+def short_name(kernel: str) -> str:
+    """A kernel's name without the types and the options that CuTe DSL and C++ add to it."""
+    if kernel.startswith("kernel_cutlass_"):
+        name = kernel.removeprefix("kernel_cutlass_").removeprefix("kernel_")
+        return re.split(r"til(?:e|ing)Til|slotSlot|_tensorptr|_Results", name)[0][:56]
+    inner = re.search(r"FlashAttn\w+", kernel)
+    return inner[0] if inner else re.split(r"[<(]", kernel.removeprefix("void "))[0]
+
+
 def microseconds_by_job(kernels: Sequence[dict[str, Any]]) -> dict[str, float]:
     totals = dict.fromkeys([PRODUCTS, REST, *JOBS.values()], 0.0)
     for kernel in kernels:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from kernellib.viz.style import BLUE, GREEN, GREY, ORANGE, PALE, PURPLE, RED, new_figure, picture
 
 Microseconds = Mapping[str, float]
-# The first two jobs are those that the plugin leaves alone.
+# The first two jobs are those that the plugin does not replace.
 PAINTS = ((PALE, ""), (GREY, ""), (BLUE, ""), (GREEN, "//"), (ORANGE, "\\\\"), (PURPLE, ".."), (RED, "xx"))
 
 
@@ -15,9 +15,7 @@ PAINTS = ((PALE, ""), (GREY, ""), (BLUE, ""), (GREEN, "//"), (ORANGE, "\\\\"), (
 def draw_steps(steps: Mapping[str, tuple[Microseconds, Microseconds]], device: str) -> Figure:
     """For each named case, a step's time by job, before and after."""
     shares = [sum(after.values()) / sum(before.values()) for before, after in steps.values()]
-    title = (
-        f"With the plugin, a step's kernels take {min(shares):.0%} to {max(shares):.0%} of their time on an {device}"
-    )
+    title = f"With the plugin, a step's kernels take {min(shares):.0%} to {max(shares):.0%} as long, on an {device}"
     figure = new_figure(title, 1.1 + 1.3 * len(steps))
     panels = figure.subplots(len(steps), squeeze=False)[:, 0]
     for axes, (case, sides) in zip(panels, steps.items(), strict=True):
