@@ -29,7 +29,7 @@ def read_settings(environment: Mapping[str, str]) -> Settings | None:
         return None
     named: set[str] = set()
     left_out: set[str] = set()
-    for word in re.findall(r"[^\s,;]+", "all" if kernels in YES else kernels):
+    for word in re.findall(r"""[^\s,;"'\[\]]+""", "all" if kernels in YES else kernels):
         name = word.removeprefix("-").replace("-", "_")
         if name not in FAMILIES and word != "all":
             raise PluginError(f"{KERNELS} names {word!r}, which is no family; expected {EXPECTED}")

@@ -13,6 +13,7 @@ from kernellib.engines._settings import FAMILIES, read_settings
     [
         *((value, FAMILIES) for value in ("all", "ALL", " all\r", '"all"', "1", "True", "on")),
         *((value, ("gdn", "moe")) for value in ("gdn,moe", "GDN, MoE", "moe gdn", "gdn;moe;", "'gdn,moe,gdn'")),
+        *((value, ("gdn", "moe")) for value in ('"gdn","moe"', "[gdn, moe]", '["gdn", "moe"]')),
         ("paged-decode", ("paged_decode",)),
         ("all,-paged_decode, -gdn", ("turboquant", "sampling", "moe")),
     ],

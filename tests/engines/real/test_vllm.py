@@ -243,6 +243,16 @@ def test_a_tie_at_top_k_lets_one_more_token_through_top_p(agreement):
 
 
 @pytest.mark.usefixtures("_triton_filter")
+def test_a_mixed_batch_with_many_ties(agreement):
+    few_tokens = {"top_k": 5, "top_p": 0.6, "allowed_token_ids": [11, 12]}
+    kinds = [{"temperature": 0.8, "top_k": 20, "top_p": 0.9}, {"top_k": 2}, {"temperature": 0}, {}, few_tokens]
+    np.random.seed(0)
+    tokens = draw(kinds * 8, peaked_logits(40).round())
+    assert set(tokens[4::5].tolist()) <= {11, 12}
+    agreement("sampling:Sampler.sample", limit=0)
+
+
+@pytest.mark.usefixtures("_triton_filter")
 @pytest.mark.parametrize("filters", [{"top_k": 3, "top_p": 0.6}, {"top_k": 2}])
 def test_the_first_token_past_a_cut_is_noticed(monkeypatch, filters):
     monkeypatch.setattr(sampling, "sample", lambda *arguments, **keywords: torch.tensor([2]))
@@ -251,7 +261,8 @@ def test_the_first_token_past_a_cut_is_noticed(monkeypatch, filters):
 
 
 @pytest.mark.parametrize("others", [[], [{"top_k": 5}], [{"seed": 3}]], ids=["alone", "mixed", "beside a seed"])
-def test_top_k_1_takes_the_first_of_tied_tokens(_triton_filter, others):
+@pytest.mark.usefixtures("_triton_filter")
+def test_top_k_1_takes_the_first_of_tied_tokens(others):
     logits = peaked_logits(12 + len(others))
     logits[:, [7, 9, 200]] = 20
     assert filter_as_on_a_gpu(logits[:1].clone(), int32([1]), None)[0].isfinite().nonzero().tolist() == [[7]]
