@@ -46,6 +46,15 @@ def job(kernel: str) -> str:
     return PRODUCTS if re.search(r"(?i)gemm|gemv|nvjet|fused_moe_kernel|splitK", kernel) else REST
 
 
+def short_name(kernel: str) -> str:
+    """A kernel's name without the types and the options that CuTe DSL and C++ add to it."""
+    if kernel.startswith("kernel_cutlass_"):
+        name = kernel.removeprefix("kernel_cutlass_").removeprefix("kernel_")
+        return re.split(r"til(?:e|ing)Til|slotSlot|_tensorptr|_Results", name)[0][:56]
+    inner = re.search(r"FlashAttn\w+", kernel)
+    return inner[0] if inner else re.split(r"[<(]", kernel.removeprefix("void "))[0]
+
+
 def microseconds_by_job(kernels: Sequence[dict[str, Any]]) -> dict[str, float]:
     totals = dict.fromkeys([PRODUCTS, REST, *JOBS.values()], 0.0)
     for kernel in kernels:
@@ -68,7 +77,7 @@ def problems(name: str, check: dict[str, Any]) -> Iterator[str]:
     for label in setup.sites:
         compared = check["sites"].get(label, {}).get("compared", {})
         if not any(numbers["rows"] for numbers in compared.values()):
-            yield f"{label} was never compared"
+            yield f"{label} has no comparison on record"
         if label.partition(":")[0] not in launches:
             yield f"the profile has no launch of ours for {label}"
     in_graphs = {}
@@ -80,6 +89,6 @@ def problems(name: str, check: dict[str, Any]) -> Iterator[str]:
                 in_graphs[label.partition(":")[0]] = True
     if setup.graphs:
         for family in sorted({label.partition(":")[0] for label in setup.sites if label != SAMPLER} - set(in_graphs)):
-            yield f"{family} was not compared in the replay of a padded batch"
+            yield f"{family} has no replay of a padded batch on record"
     if setup.speculates and check["most_tokens_in_a_step"] < 2:
         yield "no draft was accepted"
