@@ -9,7 +9,7 @@ import triton.language as tl
 
 from kernellib.ops._launch.early import wait_for_previous
 from kernellib.ops.moe._kernel import LOG2_E, _by_thread, _flat, _is_live, _scores
-from kernellib.ops.moe._selection import EXCLUDED, best_anywhere, row_max
+from kernellib.ops.moe._selection import row_max
 
 # As an fp32 number, an fp16 or bf16 logit has 13 low bits of zeros.
 EXPERT_MASK = tl.constexpr(2**13 - 1)
@@ -37,7 +37,7 @@ def best_logits(logits: tl.tensor, experts: tl.tensor, turns: tl.tensor, TOPK: t
     words = (_flip(bits) | experts).to(tl.uint32, bitcast=True)
     first = tl.min(tl.min(words, 2, keep_dims=True), 1, keep_dims=True)
     chosen, last = tl.broadcast_to(first, turns.shape), first
-    for turn in tl.range(1, TOPK, loop_unroll_factor=min(TOPK, 16)):
+    for turn in range(1, TOPK):
         # Subtracting the floor makes the words already taken wrap to large numbers.
         floor = tl.add(last, 1, sanitize_overflow=False)
         above = tl.min(tl.min(tl.sub(words, floor, sanitize_overflow=False), 2, keep_dims=True), 1, keep_dims=True)
@@ -101,14 +101,13 @@ def logit_topk_kernel(
     if tl.min(tl.where(~live | (peak - _logit_of(last) < NEAR), 1.0, 0.0)) == 0:
         # A row has a NaN or an infinity, or too few experts with a score. Rank the scores, as the other kernel does.
         peak = row_max(logits)
-        inverse_total = 1 / _total(logits, peak)
-        scores = _scores(logits, peak, inverse_total, True)
-        ids = best_anywhere(tl.where(experts < EXPERTS, scores.to(tl.int32, bitcast=True), EXCLUDED), turns, TOPK)
+        scores = tl.where(experts < EXPERTS, _scores(logits, peak, 1 / _total(logits, peak), True), -1.0)
+        for turn in range(TOPK):
+            best = row_max(scores)
+            best_expert = -row_max(tl.where(scores == best, -experts, -EXPERTS))
+            scores = tl.where(experts == best_expert, -1.0, scores)
+            ids, weights = tl.where(turns == turn, best_expert, ids), tl.where(turns == turn, best, weights)
         ids = _bounded(ids, EXPERTS)
-        chosen_ptr = logits_ptr + row * vectors_per_row * VECTOR + ids.to(tl.int64) * expert_stride
-        chosen = tl.load(_flat(chosen_ptr, turns), _flat(live & (ids < EXPERTS), turns), float("-inf"))
-        chosen = chosen.reshape(TURNS_PER_THREAD, ROWS, THREADS).permute(1, 2, 0).to(tl.float32)
-        weights = _scores(chosen, peak, inverse_total, True)
     weights = tl.where(live & (turns < TOPK), weights, 0.0)
     if RENORMALIZE:
         total = tl.sum(tl.sum(weights, 2, keep_dims=True), 1, keep_dims=True)

@@ -33,5 +33,7 @@ def test_cute_kernels_compile(arch, tmp_path, pytestconfig):
     for ptx in kernels:
         assert f".target sm_{arch}" in ptx
         assert ("griddepcontrol.wait" in ptx) == (arch >= 90)
-        assert any(load in ptx for load in ("ld.global.v4", "ld.global.v2.b64", "cp.async.cg")), "the state is read 16 bytes at a time"
+        assert any(load in ptx for load in ("ld.global.v4", "ld.global.v2.b64", "cp.async.cg")), (
+            "the state is read 16 bytes at a time"
+        )
         assert ".local" not in ptx, "the state stays in registers"
