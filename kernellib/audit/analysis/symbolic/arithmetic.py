@@ -90,8 +90,9 @@ def _divide_by_constant(dividend: Expr, divisor: int) -> Expr:
         if coefficient == 1 and atom.op == "div" and atom.args[1].is_constant:
             inner = atom.args[1].constant
             return divide(atom.args[0] + (dividend - atom.expr) * inner, inner * divisor)
-    if (quotient := _undo_reciprocal(dividend, divisor)) is not None:
-        return quotient
+    for undo in (_undo_reciprocal, _undo_reciprocal_by_thread):
+        if (quotient := undo(dividend, divisor)) is not None:
+            return quotient
     newest = dividend.terms[-1][0]
     if dividend is newest.expr and newest.op == "or" and divisor.bit_count() == 1:
         # The test that compilers put before a 64-bit division: do both operands fit in 32 bits?
@@ -128,6 +129,25 @@ def _undo_reciprocal(dividend: Expr, divisor: int) -> Expr | None:
                 return divide(scaled, denominator)
             # `divide` would fold the correction back in.
             return make("div", (scaled, constant(denominator)), scaled.low // denominator, scaled.high // denominator)
+    return None
+
+
+def _undo_reciprocal_by_thread(dividend: Expr, divisor: int) -> Expr | None:
+    """The same where c differs by thread, and shares no factor with m. That is what is left of `(block + lane) / d`.
+
+    The inner term grows or falls with y. If it is the same at both ends of y's range, it depends on the thread alone.
+    """
+    common, own = dividend.split(lambda atom, _: atom.op != "table")
+    multiplier = math.gcd(*[c for _, c in common.terms])
+    if divisor.bit_count() != 1 or min(divisor, multiplier) < _SMALLEST_RECIPROCAL_SHIFT or not own.terms:
+        return None
+    operand = _exact_quotient(common, multiplier)
+    for numerator, denominator in _convergents(multiplier, divisor):
+        error = multiplier * denominator - divisor * numerator
+        if abs(error) * (operand.high - operand.low) <= divisor:
+            first, last = (divide(own * denominator + error * end, divisor) for end in (operand.low, operand.high))
+            is_simpler = 0 < numerator * denominator < min(multiplier, _SMALLEST_RECIPROCAL_SHIFT)
+            return divide(operand * numerator + first, denominator) if first is last and is_simpler else None
     return None
 
 
