@@ -40,7 +40,7 @@ def choose_kernel(call: Tensors, options: Options, arch: int, index_bits: int = 
         and all(each is None for each in (call.steps, call.token_slots, call.starts))
         and 1 < tokens <= TOKEN_ROOMS[-1]
     ):
-        return GdnDecodeMma(Staging(call.pool.itemsize, room_for(tokens)), *choices)
+        return GdnDecodeMma(Staging(arch, call.pool.itemsize, room_for(tokens)), *choices)
     if tokens > (1 if call.starts is None else call.requests):
         return GdnDecode(SEVERAL_TOKENS_TILE, *choices)
     if heads_in_batch < FEW_HEADS:

@@ -22,7 +22,8 @@ WORDS = HEAD_SIZE // MEMBERS // 2
 TF32_BITS, BF16_BITS = -(1 << 13), -(1 << 16)
 # What the four members read of a row at once.
 RUN_BYTES = MEMBERS * VECTOR_BYTES
-SM_SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024
+# An SM's shared memory by architecture, and the part that the driver keeps for each block. The others have 100 KB.
+SM_KILOBYTES, LEAST_KILOBYTES, RESERVED_BYTES = {80: 164, 90: 228, 100: 228, 103: 228}, 100, 1024
 
 Words = list[Int32]
 
@@ -31,6 +32,7 @@ Words = list[Int32]
 class Staging:
     """Shared memory holds the state, then the vectors k0, q0, k1, q1 and so on, and then a table of their products."""
 
+    arch: int
     itemsize: int  # Of the state.
     tokens: int  # The most that a call may have.
     entries: int = 0  # The keys of a ring, which follow the tokens' vectors.
@@ -55,8 +57,12 @@ class Staging:
 
     @property
     def resident(self) -> int:
-        """The blocks that share an SM. More than these would leave a thread too few registers."""
-        return min(5 if self.tokens == 1 else 4, SM_SHARED_BYTES // (self.shared_bytes + RESERVED_BYTES))
+        """The blocks that share an SM. More than 4 or 5 would leave a thread too few registers.
+
+        CuTe DSL asks the driver for the shared memory of all of them, so they must fit.
+        """
+        room = 1024 * SM_KILOBYTES.get(self.arch, LEAST_KILOBYTES)
+        return min(5 if self.tokens == 1 else 4, room // (self.shared_bytes + RESERVED_BYTES))
 
     def vector_at(self, vector: Any) -> Int32:
         return ptx.shared_memory() + HEAD_SIZE * self.row_bytes + vector * self.vector_pitch

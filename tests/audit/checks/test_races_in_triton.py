@@ -276,3 +276,16 @@ def scatter_with_a_stride(pool, slots, stride):
 def test_a_pool_of_one_slot_whose_stride_is_zero():
     assert assert_clean(launch(scatter_with_a_stride, 4, tensor(1), ranged(4, 0, 0), 0)).assumptions
     first_fault(launch(scatter_with_a_stride, 4, tensor(9), ranged(4, 0, 8), 0), "race")
+
+
+@triton.jit
+def by_rows(out, values, pitch, n, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + flat // WIDTH * pitch + flat % WIDTH, tl.load(values + flat, flat < n), flat < n)
+
+
+@pytest.mark.parametrize(("pitch", "verdict"), [(14_336, "clean"), (14_320, "fault")])
+def test_a_flat_offset_that_is_divided_into_rows(pitch, verdict):
+    n = 100_000 * 14_336
+    record = launch(by_rows, n // 512, tensor(n), tensor(n), pitch, n, num_warps=4, WIDTH=14_336, BLOCK=512)
+    assert analyse(record).verdict == verdict

@@ -1,10 +1,14 @@
 """The CuTe DSL kernels compile without a GPU. CuTe DSL reads its target once, so each gets its own process."""
 
+import itertools
 import os
 import subprocess
 import sys
 
 import pytest
+
+from kernellib.ops.gdn._cute_plan import TOKEN_ROOMS
+from kernellib.ops.gdn._mma_state import Staging
 
 COMPILE = """
 import sys, torch
@@ -37,3 +41,10 @@ def test_cute_kernels_compile(arch, tmp_path, pytestconfig):
             "the state is read 16 bytes at a time"
         )
         assert ".local" not in ptx, "the state stays in registers"
+
+
+@pytest.mark.parametrize(("arch", "kilobytes"), [(80, 164), (86, 100), (89, 100), (90, 228), (120, 100)])
+def test_the_blocks_that_a_tensor_core_kernel_asks_for_fit_an_sm(arch, kilobytes):
+    for itemsize, tokens, entries in itertools.product((2, 4), TOKEN_ROOMS, (0, 16)):
+        staging = Staging(arch, itemsize, tokens, entries)
+        assert 0 < staging.resident * (staging.shared_bytes + 1024) <= kilobytes * 1024

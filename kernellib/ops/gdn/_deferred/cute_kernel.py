@@ -154,9 +154,7 @@ def compile_for(call: Tensors, kernel: GdnDeferred) -> Plan:
 def plan(call: Tensors, options: Options) -> Plan:
     batch, n_tokens, heads, _ = call.v.shape
     check_grid("v", batch * heads)
-    staging, is_hopper = (
-        Staging(call.pool.itemsize, _cute_plan.room_for(n_tokens), ENTRIES),
-        architecture(call.q.device) >= 90,
-    )
-    compiled = compile_for(call, GdnDeferred(staging, options.normalise, options.first_slot, is_hopper))
+    arch = architecture(call.q.device)
+    staging = Staging(arch, call.pool.itemsize, _cute_plan.room_for(n_tokens), ENTRIES)
+    compiled = compile_for(call, GdnDeferred(staging, options.normalise, options.first_slot, early_launch=arch >= 90))
     return lambda *tensors: compiled(*tensors, options.scale)

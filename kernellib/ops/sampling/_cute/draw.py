@@ -57,7 +57,7 @@ def draw(tiling: cutlass.Constexpr, order: cutlass.Constexpr, row: Row, filters:
         is_kept = (value > floor) & ((count < Float32(k)) | (k == 0)) & (mass < most_budget)
         if const_expr(order != "joint" and tiling.has_top_k):  # noqa: SIM102 (this test is made at compile time)
             if is_kept & (mass >= least_budget):
-                # Only now does the exact cut matter, which happens in about one row of 50.
+                # Only now does the exact cut matter. The two budgets differ by a few tokens, so that is rare.
                 cut = narrow(tiling, row, k, Bracket(low, high, n_above), Int32(0), outline).low
                 most_budget = budget_of(top_p, tally_above(tiling, row, ptx.largest(cut, base)).mass)
                 least_budget, is_kept = most_budget, mass < most_budget
