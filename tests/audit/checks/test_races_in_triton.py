@@ -285,7 +285,8 @@ def by_rows(out, values, pitch, n, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @pytest.mark.parametrize(("pitch", "verdict"), [(14_336, "clean"), (14_320, "fault")])
-def test_a_flat_offset_that_is_divided_into_rows(pitch, verdict):
+@pytest.mark.parametrize(("block", "warps"), [(512, 4), (4096, 32)])
+def test_a_flat_offset_that_is_divided_into_rows(pitch, verdict, block, warps):
     n = 100_000 * 14_336
-    record = launch(by_rows, n // 512, tensor(n), tensor(n), pitch, n, num_warps=4, WIDTH=14_336, BLOCK=512)
+    record = launch(by_rows, n // block, tensor(n), tensor(n), pitch, n, num_warps=warps, WIDTH=14_336, BLOCK=block)
     assert analyse(record).verdict == verdict

@@ -19,6 +19,7 @@ from kernellib.audit.analysis.symbolic.expression import (
 from kernellib.audit.analysis.symbolic.logic import CONDITIONS, less, nonnegative, select, two_valued
 
 _SMALLEST_RECIPROCAL_SHIFT = 1 << 15
+_FIRST_FEW = 16
 
 
 def multiply(left: Expr, right: Expr) -> Expr:
@@ -135,7 +136,8 @@ def _undo_reciprocal(dividend: Expr, divisor: int) -> Expr | None:
 def _undo_reciprocal_by_thread(dividend: Expr, divisor: int) -> Expr | None:
     """The same where c differs by thread, and shares no factor with m. That is what is left of `(block + lane) / d`.
 
-    The inner term grows or falls with y. If it is the same at both ends of y's range, it depends on the thread alone.
+    The inner term grows or falls with y. If it is the same for all but y's first few values, it depends on the thread
+    alone from there on, and those few can be compared one by one.
     """
     common, own = dividend.split(lambda atom, _: atom.op != "table")
     multiplier = math.gcd(*[c for _, c in common.terms])
@@ -145,9 +147,15 @@ def _undo_reciprocal_by_thread(dividend: Expr, divisor: int) -> Expr | None:
     for numerator, denominator in _convergents(multiplier, divisor):
         error = multiplier * denominator - divisor * numerator
         if abs(error) * (operand.high - operand.low) <= divisor:
-            first, last = (divide(own * denominator + error * end, divisor) for end in (operand.low, operand.high))
-            is_simpler = 0 < numerator * denominator < min(multiplier, _SMALLEST_RECIPROCAL_SHIFT)
-            return divide(operand * numerator + first, denominator) if first is last and is_simpler else None
+            break
+    if not 0 < numerator * denominator < min(multiplier, _SMALLEST_RECIPROCAL_SHIFT):
+        return None
+    inner = divide(own * denominator + error * operand.high, divisor)
+    for value in range(operand.low, operand.low + _FIRST_FEW):
+        if divide(own * denominator + error * value, divisor) is inner:
+            return divide(operand * numerator + inner, denominator)
+        if divide(own + multiplier * value, divisor) is not divide(inner + numerator * value, denominator):
+            break
     return None
 
 

@@ -1,10 +1,12 @@
 """Replaces timing in Triton's autotuner. Each configuration is launched, and the first that compiles wins."""
 
+import ast
 import contextlib
 import copy
 import math
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
@@ -24,6 +26,7 @@ from kernellib.audit.model.written import Written, by_each
 # Triton's front end holds the GIL, and takes about a tenth of the time to compile.
 _MOST_COMPILERS = 8
 _NOT_RUN = [math.inf] * 3
+_parsing = threading.RLock()
 
 
 @dataclass
@@ -82,6 +85,13 @@ def install() -> None:
     for name, mock in (("run", _run), ("prune_configs", _prune), ("_bench", _bench)):
         patches.replace(Autotuner, name, mock)
     patches.replace(triton.compiler, "compile", _compile)
+    patches.wrap(ast, "parse", parse_in_turn)
+
+
+def parse_in_turn(parse: Any, *args: Any, **kwargs: Any) -> Any:
+    """Python 3.11 raises SystemError if two threads build syntax trees at once, as the compiling threads would."""
+    with _parsing:
+        return parse(*args, **kwargs)
 
 
 def _run(tuner: Any, *args: Any, **kwargs: Any) -> Any:

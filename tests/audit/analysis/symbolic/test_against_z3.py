@@ -202,7 +202,10 @@ def test_a_reciprocal_of_a_block_plus_a_lane_keeps_its_value():
     rng, recovered = random.Random(0), 0
     for _ in range(200):
         size, divisor, shift = 2 ** rng.randrange(5, 14), rng.choice([3, 7, 1000, 14_336]), rng.randrange(50, 70)
-        reciprocal, lanes = 2**shift // divisor + rng.choice([1, 1, 0, 2**20]), [0, *rng.sample(range(size), 3)]
+        reciprocal, lanes = (
+            2**shift // divisor + rng.choice([1, 1, 0, 2**20]),
+            [0, size // 2, *rng.sample(range(size), 2)],
+        )
         factors = [(reciprocal * each) >> 5 for each in (size, *lanes)]
         with expression_pool():
             generator, block = Generator(0), symbol("block", 0, rng.choice([10**3, 10**6]))
@@ -210,7 +213,7 @@ def test_a_reciprocal_of_a_block_plus_a_lane_keeps_its_value():
             quotient = arithmetic.divide(block.expr * factors[0] + table(factors[1:]), 2 ** (shift - 5))
             recovered += all(atom.args[1].constant <= divisor for atom, _ in quotient.terms if atom.op == "div")
             translated = generator.translate(quotient)
-            for value, thread in itertools.product([0, divisor, block.high, rng.randrange(block.high)], range(4)):
+            for value, thread in itertools.product([0, 1, 3, divisor, block.high, rng.randrange(block.high)], range(4)):
                 value = min(value, block.high)
                 point = [(term, z3.IntVal(value)), (generator.thread, z3.IntVal(thread))]
                 got = z3.simplify(z3.substitute(translated, *point)).as_long()

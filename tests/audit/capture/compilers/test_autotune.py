@@ -1,6 +1,9 @@
 """Every configuration that a real autotuner would run is audited, and no other."""
 
+import ast
+import gc
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,3 +167,23 @@ def test_running_out_of_time_is_undecided_and_names_the_option():
     report = audit.check(lambda: launch(tuned(64, slow), 64), timeout=3)
     assert report.verdict == "undecided"
     assert "all_configs=False audits the first alone" in report.gaps[0].reason
+
+
+def test_threads_can_parse_at_once(run_case):
+    """A garbage collection in the middle of one parse lets the next begin, at another depth of the stack."""
+
+    def parse_at(depth):
+        return parse_at(depth - 1) if depth else ast.parse("x = [f(a) + 1]\n" * 300)
+
+    def pause(phase, details):
+        time.sleep(1e-4)
+
+    def case():
+        gc.callbacks.append(pause)
+        try:
+            with ThreadPoolExecutor(4) as pool:
+                assert len(list(pool.map(parse_at, range(16)))) == 16
+        finally:
+            gc.callbacks.remove(pause)
+
+    assert run_case(case, None).ending.error is None
