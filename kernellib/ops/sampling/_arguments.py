@@ -113,8 +113,8 @@ def _whole(name: str, value: Any) -> int:
 def split_seed(seed: Any, offset: Any) -> tuple[tuple[Any, Any], tuple[int, int]]:
     is_tensor = type(seed) is not int and isinstance(seed, Tensor)  # `isinstance` is slow when it fails.
     if offset is not None and is_tensor != isinstance(offset, Tensor):
-        kinds = f"seed is a {type(seed).__name__} and offset a {type(offset).__name__}"
-        raise ValueError(f"{kinds}; expected two ints or two tensors")
+        kinds = f"seed has the type {type(seed).__name__}, and offset {type(offset).__name__}"
+        raise ValueError(f"{kinds}; expected two ints or two tensors. A tensor of length 1 serves every output")
     if is_tensor:
         return (seed, offset), (0, 0)
     return (None, None), (_word("seed", seed), 0 if offset is None else _word("offset", offset))

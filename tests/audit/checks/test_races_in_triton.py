@@ -286,7 +286,8 @@ def by_rows(out, values, pitch, n, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize(("pitch", "verdict"), [(14_336, "clean"), (14_320, "fault")])
 @pytest.mark.parametrize(("block", "warps"), [(512, 4), (4096, 32)])
-def test_a_flat_offset_that_is_divided_into_rows(pitch, verdict, block, warps):
-    n = 100_000 * 14_336
+@pytest.mark.parametrize("rows", [2, 100_000])
+def test_a_flat_offset_that_is_divided_into_rows(pitch, verdict, block, warps, rows):
+    n = rows * 14_336
     record = launch(by_rows, n // block, tensor(n), tensor(n), pitch, n, num_warps=warps, WIDTH=14_336, BLOCK=block)
     assert analyse(record).verdict == verdict

@@ -200,3 +200,12 @@ def test_bad_arguments_change_nothing(changes, message):
     with kernellib.checked(), pytest.raises(ValueError, match=message):
         gdn.gated_delta_rule_decode_deferred(**make_call(**changes), ring=ring)
     assert not any(part.any() for part in ring)
+
+
+def test_only_a_padding_request_may_have_a_negative_count():
+    call = make_call((1, 0)) | {"num_accepted_tokens": indices([1, -1])}
+    ring = gdn.UpdateRing.for_pool(call["initial_state"])
+    with kernellib.checked():
+        assert not gdn.gated_delta_rule_decode_deferred(**call, ring=ring, null_slot=True)[1].any()
+        with pytest.raises(ValueError, match=r"num_accepted_tokens\[1\] is -1"):
+            gdn.gated_delta_rule_decode_deferred(**call, ring=ring)

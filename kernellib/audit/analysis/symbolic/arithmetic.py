@@ -72,6 +72,8 @@ def _divide_by_constant(dividend: Expr, divisor: int) -> Expr:
         return constant(low)
     if choice := two_valued(dividend):
         return select(choice[0], constant(choice[1] // divisor), constant(choice[2] // divisor))
+    if (quotient := _undo_reciprocal_by_thread(dividend, divisor)) is not None:
+        return quotient
     if high - low == 1 and divisor >= _SMALLEST_RECIPROCAL_SHIFT and divisor.bit_count() == 1:
         return nonnegative(dividend - high * divisor) + low
     whole, rest = dividend.split(lambda _, c: c % divisor == 0)
@@ -91,9 +93,8 @@ def _divide_by_constant(dividend: Expr, divisor: int) -> Expr:
         if coefficient == 1 and atom.op == "div" and atom.args[1].is_constant:
             inner = atom.args[1].constant
             return divide(atom.args[0] + (dividend - atom.expr) * inner, inner * divisor)
-    for undo in (_undo_reciprocal, _undo_reciprocal_by_thread):
-        if (quotient := undo(dividend, divisor)) is not None:
-            return quotient
+    if (quotient := _undo_reciprocal(dividend, divisor)) is not None:
+        return quotient
     newest = dividend.terms[-1][0]
     if dividend is newest.expr and newest.op == "or" and divisor.bit_count() == 1:
         # The test that compilers put before a 64-bit division: do both operands fit in 32 bits?
@@ -146,7 +147,8 @@ def _undo_reciprocal_by_thread(dividend: Expr, divisor: int) -> Expr | None:
     operand = _exact_quotient(common, multiplier)
     for numerator, denominator in _convergents(multiplier, divisor):
         error = multiplier * denominator - divisor * numerator
-        if abs(error) * (operand.high - operand.low) <= divisor:
+        # Over a short range a rough fraction would do too, but only the compiler's own cancels against its remainder.
+        if abs(error) * max(operand.high - operand.low, _SMALLEST_RECIPROCAL_SHIFT) <= divisor:
             break
     if not 0 < numerator * denominator < min(multiplier, _SMALLEST_RECIPROCAL_SHIFT):
         return None

@@ -129,6 +129,8 @@ def check_contents(call: Stored | Tensors, options: Options | FlushOptions) -> N
     check_indices_below("initial_state_indices", call.slots, len(call.pool), "slots")
     slots = {request: [slot] for request, slot in enumerate(call.slots.tolist())}
     check_one_writer("initial_state_indices", slots, options.first_slot)
-    if call.accepted is not None and len(negative := ((call.accepted < 0) & (call.slots >= 0)).nonzero()):
+    if call.accepted is None:
+        return
+    if len(negative := ((call.accepted < 0) & (call.slots >= options.first_slot)).nonzero()):
         request = int(negative[0])
         raise ValueError(f"num_accepted_tokens[{request}] is {int(call.accepted[request])}; expected 0 or more")

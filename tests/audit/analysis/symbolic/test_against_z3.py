@@ -208,7 +208,7 @@ def test_a_reciprocal_of_a_block_plus_a_lane_keeps_its_value():
         )
         factors = [(reciprocal * each) >> 5 for each in (size, *lanes)]
         with expression_pool():
-            generator, block = Generator(0), symbol("block", 0, rng.choice([10**3, 10**6]))
+            generator, block = Generator(0), symbol("block", 0, rng.choice([5, 10**3, 10**6]))
             generator.terms[block] = term = z3.Int("block")
             quotient = arithmetic.divide(block.expr * factors[0] + table(factors[1:]), 2 ** (shift - 5))
             recovered += all(atom.args[1].constant <= divisor for atom, _ in quotient.terms if atom.op == "div")
