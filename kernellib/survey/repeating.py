@@ -18,7 +18,7 @@ from kernellib.survey.results import CaseResult
 from kernellib.survey.running import run_survey
 
 _N_CORES = 2
-# For each core. Installing and starting bring a part to about 2.5 minutes.
+# For each core. The stored times leave out compiling, so a part takes longer with an empty compile cache.
 SECONDS = 130
 # Each planted fault takes a compilation and one run, and each place an import and a run of the untouched file.
 _SECONDS_PER_PLANTED_FAULT, _SECONDS_PER_PLACE = 3, 10

@@ -55,7 +55,7 @@ STILLS = {
 import torch
 from kernellib import workbench
 from kernellib.ops import moe
-wrong = workbench.edit(moe).replace("weights * scale", "weights * 2")
+wrong = workbench.edit(moe).replace("weights * scale", "weights * 2", inside="moe_topk_kernel")
 workbench.check(lambda: moe.moe_fused_topk(torch.randn(4, 64, device="cuda"), 2, True), edits=wrong, audit=False)
 """,
     ".kl-audit": """

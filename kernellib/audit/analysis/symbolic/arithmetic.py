@@ -150,7 +150,8 @@ def _undo_reciprocal_by_thread(dividend: Expr, divisor: int) -> Expr | None:
         # Over a short range a rough fraction would do too, but only the compiler's own cancels against its remainder.
         if abs(error) * max(operand.high - operand.low, _SMALLEST_RECIPROCAL_SHIFT) <= divisor:
             break
-    if not 0 < numerator * denominator < min(multiplier, _SMALLEST_RECIPROCAL_SHIFT):
+    # A fraction without an error is an ordinary shift, which the other rules simplify further.
+    if not error or not 0 < numerator * denominator < min(multiplier, _SMALLEST_RECIPROCAL_SHIFT):
         return None
     inner = divide(own * denominator + error * operand.high, divisor)
     for value in range(operand.low, operand.low + _FIRST_FEW):
