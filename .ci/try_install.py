@@ -64,7 +64,7 @@ def notebooks_need_nothing_beyond_the_extra() -> None:
 
 
 def a_report_is_published() -> None:
-    """The three GDN notebooks use stored data, the interpreter, and the auditor on Triton, CuTe DSL and PTX."""
+    """The four GDN notebooks use stored data, the interpreter, and the auditor on Triton, CuTe DSL and PTX."""
     run("report", "gdn", status=0)
     assert "4 of 4 passed" in Path("reports/index.html").read_text()
 
