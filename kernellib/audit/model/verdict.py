@@ -9,6 +9,8 @@ Check = Literal[
     "overflow", "out-of-bounds", "grid-limit", "misaligned", "shared-bounds", "barrier", "race", "uninitialised"
 ]
 CHECKS: tuple[Check, ...] = get_args(Check)
+# The others take the addresses in global memory to be right.
+OF_ADDRESSES = CHECKS[: CHECKS.index("shared-bounds")]
 Status = Literal["proved", "fault", "undecided", "skipped"]
 Statuses = Mapping[Check, Status]
 
