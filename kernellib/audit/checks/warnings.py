@@ -1,11 +1,15 @@
 """What is worth saying of accesses that are not faults: warnings, notes and headroom. None of it is a proof."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from kernellib.audit.analysis.execution.results import Execution, MemoryAccess, Value
+from kernellib.audit.analysis.execution.tensor_maps import misses_the_map, predicate_of
 from kernellib.audit.analysis.explain.explainer import Explainer, location_of
 from kernellib.audit.analysis.explain.sites import Site, site_of
 from kernellib.audit.analysis.geometry import in_a_gap, storage_extent, view_extent, ways_out
+from kernellib.audit.analysis.proof.replay import Replay
 from kernellib.audit.analysis.proof.solver import Solver
 from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, at_least, negate
@@ -31,6 +35,7 @@ def check(launch: Launch, execution: Execution, solver: Solver, faulty: set[Site
     for site, accesses in sites.items():
         if site in faulty:
             continue
+        yield from _clipped_boxes(launch, accesses, explainer, solver)
         reported: set[Kind] = set()
         # The instructions of a line walk through its tile, so its first and last reach the edges.
         for access in dict.fromkeys((accesses[-1], accesses[0])):
@@ -43,13 +48,39 @@ def check(launch: Launch, execution: Execution, solver: Solver, faulty: set[Site
                     )
 
 
+def _clipped_boxes(
+    launch: Launch, accesses: list[MemoryAccess], explainer: Explainer, solver: Solver
+) -> Iterator[Finding]:
+    """A compiler splits the rows of a wide tile among several boxes. Those count as one."""
+    tiles: dict[Hashable, list[MemoryAccess]] = {}
+    for access in accesses:
+        if access.box is not None:
+            tiles.setdefault((access.path, predicate_of(access), access.box.axes[1:] or access), []).append(access)
+    for boxes in tiles.values():
+        claim = machine(all_of(misses_the_map(box, math.prod(launch.block)) for box in boxes))
+        if replay := solver.glance(claim).witness:
+            yield _clipped_box(explainer, boxes[0], replay)
+            return
+
+
+def _clipped_box(explainer: Explainer, access: MemoryAccess, replay: Replay) -> Finding:
+    finding, name = explainer.access("clipped-box", access, replay), access.tensor.name
+    assert finding.witness is not None
+    effect = "the load gives zeros" if access.operation == "load" else "the store writes nothing"
+    advice = "Unless that is meant as padding, check the coordinates against the shape of the tensor map."
+    if loaded := finding.witness.loaded:
+        advice = f"The coordinates depend on {loaded[0].tensor}, which holds {loaded[0].value:,}. {advice}"
+    message = f"A TMA box lies wholly outside {name}, so {effect}, without any error."
+    return replace(finding, message=message, advice=advice, landing=None)
+
+
 def _suspicions(access: MemoryAccess) -> Iterator[tuple[Kind, Expr, Value | None]]:
     live, offset, nbytes = _live(access), machine(access.offset), machine(access.nbytes)
     storage, view = storage_extent(access.tensor), view_extent(access.tensor)
     for outside in ways_out(offset, nbytes, view) if view != storage else ():
         yield "outside-view", all_of([live, outside]), None
     yield "outside-view", all_of([live, in_a_gap(offset, nbytes, access.tensor)]), None
-    for outside in ways_out(offset, nbytes, storage):
+    for outside in ways_out(offset, nbytes, storage) if access.box is None else ():
         yield "masked-lanes", all_of([machine(access.path), negate(machine(access.mask)), outside]), None
     for value, word in narrow_offsets(access):
         if word.bits == 32 and not word.signed and value.instruction and value.read is None:

@@ -9,7 +9,7 @@ from kernellib.audit.model.verdict import CHECKS, Check, Status, Verdict, all_pr
 from kernellib.audit.model.written import Written
 
 Severity = Literal["fault", "warning", "note"]
-Kind = Check | Literal["fragile", "outside-view", "repeated-index", "masked-lanes"]
+Kind = Check | Literal["fragile", "outside-view", "clipped-box", "repeated-index", "masked-lanes"]
 Operation = Literal["load", "store", "atomic"]
 LaneState = Literal["live", "masked", "masked-out-of-range", "out-of-range", "wrapped"]
 
@@ -17,6 +17,7 @@ SEVERITIES: dict[Kind, Severity] = {
     **dict.fromkeys(CHECKS, "fault"),
     "fragile": "warning",
     "outside-view": "warning",
+    "clipped-box": "warning",
     "repeated-index": "warning",
     "masked-lanes": "note",
 }

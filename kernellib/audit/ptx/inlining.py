@@ -15,6 +15,7 @@ from kernellib.audit.ptx.syntax import (
     Operand,
     Register,
 )
+from kernellib.audit.ptx.warp_groups import with_barriers_lined_up
 
 # Calls beyond this are left as they are, which bounds the cost of functions that each call the next twice.
 _MAX_INSTRUCTIONS = 200_000
@@ -23,6 +24,11 @@ _MAX_DEPTH = 32
 
 @lru_cache(maxsize=256)
 def inline_calls(module: Module, kernel: Function) -> Function:
+    """The kernel as one body, in which the barriers of specialised warps are lined up."""
+    return with_barriers_lined_up(_inlined(module, kernel))
+
+
+def _inlined(module: Module, kernel: Function) -> Function:
     """Recursive, indirect and external calls stay. Arguments and results become moves between registers."""
     if not any(instruction.opcode == "call" for instruction in kernel.instructions):
         return kernel

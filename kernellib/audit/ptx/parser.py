@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 
 from kernellib.audit.model.records import SourceLine
+from kernellib.audit.ptx.branch_tables import without_branch_tables
 from kernellib.audit.ptx.operands import OperandReader
 from kernellib.audit.ptx.syntax import (
     Function,
@@ -78,6 +79,8 @@ class _Body:
     directives: dict[str, tuple[int, ...]]
     statements: list[tuple[str, int, Location | None, tuple[_Scope, ...]]] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
+    # The targets of each `.branchtargets`, by the label before it.
+    tables: dict[str, tuple[list[str], tuple[_Scope, ...]]] = field(default_factory=dict)
 
 
 class _Parser:
@@ -126,6 +129,9 @@ class _Parser:
             body = self._current_body(f"label {text}")
             self._scopes[-1].labels.add(text)
             body.labels[text + self._scopes[-1].suffix] = len(body.statements)
+        elif kind == "plain" and text.startswith(".branchtargets"):
+            body = self._current_body("a list of branch targets")
+            body.tables[next(reversed(body.labels), "")] = re.findall(r"[\w$%]+", text)[1:], self._scopes
         elif kind == "plain" and text.startswith("."):
             self._declare(text)
         elif kind == "plain" and text:
@@ -169,9 +175,13 @@ class _Parser:
                 _instruction(text, line, location, reader_for(scopes))
                 for text, line, location, scopes in body.statements
             )
-            self._functions[body.name] = Function(
+            function = Function(
                 body.name, body.is_entry, body.parameters, instructions, body.labels, body.results, body.directives
             )
+            tables = {
+                name: list(map(reader_for(scopes).resolve, labels)) for name, (labels, scopes) in body.tables.items()
+            }
+            self._functions[body.name] = without_branch_tables(function, tables)
             self._body = None
 
     def _locate(self, text: str) -> None:
@@ -200,7 +210,7 @@ class _Parser:
                 raise PtxError("a register needs a type", self._line)
             for name, count, _ in _DECLARED_NAME.findall(names):
                 self._scopes[-1].registers[f"{name}<>" if count else name] = bits
-        elif not text.startswith((".pragma", ".alias", ".callprototype", ".calltargets", ".branchtargets")):
+        elif not text.startswith((".pragma", ".alias", ".callprototype", ".calltargets")):
             self._variables.update((variable.name, variable) for variable in self._variables_in(text))
 
     def _split_declaration(self, text: str) -> tuple[list[str], str]:

@@ -1,13 +1,14 @@
 """Keep only the instructions that can affect a global address, a mask or a branch."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from kernellib.audit.ptx import isa
-from kernellib.audit.ptx.flow import Block, Flow
+from kernellib.audit.ptx.flow import Block, Flow, Loop
 from kernellib.audit.ptx.syntax import Instruction, registers_in
+from kernellib.audit.ptx.warp_groups import waits_for_all
 
 # Local memory is followed as if it were a part of shared memory that each thread has to itself.
 ON_CHIP = (("shared",), ("local",))
@@ -33,6 +34,8 @@ class Slice:
     follows_floats: bool
     # The registers that are in the slice only because it follows floats.
     data_registers: frozenset[str]
+    # The loads from shared memory that no thread stores beside, between the same two barriers of the whole block.
+    undisturbed_loads: frozenset[Instruction]
 
 
 def is_float_arithmetic(instruction: Instruction) -> bool:
@@ -118,7 +121,50 @@ def address_slice(
     live = _liveness(flow, instructions, needed, inputs)
     reads_shared, by_parts = any(map(_reads_shared, kept)), any(map(_is_partial_barrier, everything))
     data = frozenset(() if steering is None else needed - steering)
-    return Slice(instructions, live, followed_stores, frozenset(needed), reads_shared, by_parts, follows_floats, data)
+    undisturbed = _undisturbed_loads(flow) if by_parts and reads_shared else frozenset()
+    return Slice(
+        instructions,
+        live,
+        followed_stores,
+        frozenset(needed),
+        reads_shared,
+        by_parts,
+        follows_floats,
+        data,
+        undisturbed,
+    )
+
+
+def _undisturbed_loads(flow: Flow) -> frozenset[Instruction]:
+    """Only a barrier that every thread passes, outside all loops and branches, is counted."""
+    position = {block: i for i, block in enumerate(flow.blocks)}
+    in_loops = {block for node in flow.body if isinstance(node, Loop) for block in node.blocks}
+    intervals: list[list[Instruction]] = [[]]
+    furthest = 0
+    for i, block in enumerate(flow.blocks):
+        for instruction in block.instructions:
+            if furthest <= i and block not in in_loops and instruction.guard is None and waits_for_all(instruction):
+                intervals.append([])
+            intervals[-1].append(instruction)
+        # A thread that only goes on to return skips no barrier that matters.
+        furthest = max(
+            [
+                furthest,
+                *(
+                    position[it]
+                    for it in block.successors
+                    if it.successors or _may_store(it.instructions) or any(map(_reads_shared, it.instructions))
+                ),
+            ]
+        )
+    quiet = (interval for interval in intervals if not _may_store(interval))
+    return frozenset(instruction for interval in quiet for instruction in interval if _reads_shared(instruction))
+
+
+def _may_store(instructions: Iterable[Instruction]) -> bool:
+    """To shared memory, which an access that names no state space may reach too."""
+    known = (it for it in instructions if not isa.unsupported(it))
+    return any(writes_shared(it) or (may_touch_global(it) and not it.spaces) for it in known)
 
 
 def _inputs(instruction: Instruction, followed_stores: frozenset[Instruction], follows_floats: bool) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kernellib.audit.model.records import SourceLine
@@ -90,6 +90,10 @@ class Instruction:
     @property
     def mnemonic(self) -> str:
         return ".".join((self.opcode, *self.modifiers))
+
+    def not_followed(self, what: str) -> list[Instruction]:
+        """Instructions for this place that end the thread, and leave the launch unproved if a thread reaches them."""
+        return [replace(self, opcode=opcode, modifiers=(), operands=(), guard=None) for opcode in (what, "exit")]
 
     @cached_property
     def types(self) -> tuple[Type, ...]:

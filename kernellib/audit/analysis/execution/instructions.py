@@ -130,7 +130,11 @@ def _mov(state: State, instruction: Instruction) -> None:
 
 
 def _cvta(state: State, instruction: Instruction) -> bool:
-    if "shared::cluster" in instruction.modifiers and state.constants.has_clusters:
+    if (
+        "shared::cluster" in instruction.modifiers
+        and state.constants.has_clusters
+        and "to" not in instruction.modifiers
+    ):
         # A generic access would not say that it may be in another block.
         return False
     (source,) = _sources(state, instruction, 1)
@@ -241,6 +245,29 @@ def _across_warp(state: State, instruction: Instruction) -> bool:
     return True
 
 
+def _elect(state: State, instruction: Instruction) -> bool:
+    """PTX promises only that the same lane is elected each time. It is taken to be the lowest that takes part."""
+    members, n_threads = state.value(instruction.operands[-1], instruction, 32).expr, state.constants.n_threads
+    results, present = memory.items(instruction.operands[0]), _takes_part(state, instruction)
+    if len(results) != 2 or not members.is_per_thread:
+        return False
+    masks = members.thread_values(n_threads)
+    if members is constant(-1):
+        # The instruction waits for every lane that has not returned, so those that it finds are in the same branch.
+        if not present.is_per_thread:
+            return False
+        here = present.thread_values(n_threads)
+        warps_ = [here[start : start + WARP_SIZE] for start in range(0, n_threads, WARP_SIZE)]
+        masks = [sum(bit << lane for lane, bit in enumerate(warp)) for warp in warps_ for _ in warp]
+    elif present is not TRUE:
+        return False
+    leaders = [max((mask & -mask).bit_length() - 1, 0) for mask in masks]
+    is_leader = logic.nonnegative(table([-(thread % WARP_SIZE != it) for thread, it in enumerate(leaders)]))
+    for destination, expr in zip(results, (table(leaders), is_leader), strict=True):
+        state.assign(instruction, destination, Value(expr, instruction))
+    return True
+
+
 def _cp(state: State, instruction: Instruction) -> bool:
     if "async" not in instruction.modifiers:
         return False
@@ -280,6 +307,7 @@ _HANDLERS: dict[str, Callable[[State, Instruction], bool | None]] = {
     "selp": _selp,
     "setp": _setp,
     "shfl": _shfl,
+    "elect": _elect,
     "redux": _across_warp,
     "vote": _across_warp,
     "ld": memory.load,

@@ -167,6 +167,9 @@ def load(state: State, instruction: Instruction) -> None:
         elif space in ("shared", "local") and "shared::cluster" not in instruction.modifiers:
             place = _on_chip(state, space, address.expr + i * nbytes)
             value = _read_on_chip(state, (instruction, i), place, nbytes, predicate.expr)
+            if value is not None and nbytes < 4 and _is_literal(value):
+                # Compilers write a table of bytes as one word, so to read one of them narrows nothing.
+                value = Value(words.cast(value.expr, word), None, (value,))
         elif space == "param":
             expr = state.constants.parameter(address.expr + i * nbytes, Word(word.bits, signed=True))
             value = None if expr is None else Value(expr, instruction)
@@ -176,8 +179,21 @@ def load(state: State, instruction: Instruction) -> None:
         state.assign(instruction, destination, value)
 
 
+def _is_literal(value: Value) -> bool:
+    """Whether it is one of several numbers that stand in the code, with no arithmetic on them."""
+    seen, pending = {value}, [value]
+    while pending:
+        part = pending.pop()
+        if part.instruction is not None or not (part.operands or part.expr.is_constant):
+            return False
+        pending += [operand for operand in part.operands if operand not in seen]
+        seen.update(part.operands)
+    return True
+
+
 def _read_on_chip(state: State, origin: tuple[Hashable, ...], address: Expr, nbytes: int, mask: Expr) -> Value | None:
-    if state.slice.has_partial_barriers and any(part.is_per_thread for part in conjuncts(state.path)):
+    may_be_disturbed = state.slice.has_partial_barriers and origin[0] not in state.slice.undisturbed_loads
+    if may_be_disturbed and any(part.is_per_thread for part in conjuncts(state.path)):
         # The store may be in another warp's branch, which comes later in the code.
         return None
     value = state.shared_memory.read(address, nbytes, all_of([state.path, mask]))

@@ -12,6 +12,9 @@ from kernellib.audit.capture.compilers.cute_runtime import Runtime, device_attri
 from kernellib.audit.model.devices import Device
 from kernellib.audit.model.records import SourceLine
 
+_DRIVER_VERSION = 13_000
+_LARGEST_CLUSTER = 32
+
 
 def install(device: Device, folder: Path) -> None:
     major, minor = device.capability
@@ -64,6 +67,7 @@ class _Patches:
         # In 4.9 the function has moved here, and `cute.runtime` only imports it. 4.5.3 has no such module.
         patches.after_import("cutlass.runtime", self._patch_runtime)
         patches.after_import("cutlass.cutlass_dsl.tvm_ffi_provider", self._patch_tvm_ffi)
+        patches.after_import("cutlass.utils.hardware_info", self._patch_hardware_info)
 
     def _redirected(self, module: Any) -> Any:
         """Redirects a copy, since a library may export the original to a cache that real runs read."""
@@ -85,6 +89,28 @@ class _Patches:
 
     def _patch_runtime(self, runtime: ModuleType) -> None:
         patches.replace(runtime, "load_module", _refuse_binary)
+
+    def _patch_hardware_info(self, hardware_info: ModuleType) -> None:
+        """The real one loads a kernel into the driver, to ask how many of its clusters fit."""
+        device = self.device
+
+        def initialise(info: Any, device_id: int = 0) -> None:
+            if device_id != 0:
+                raise ValueError(f"Device ID {device_id} is out of range for device count 1")
+            info.device_id, info.device, info.context, info.driver_version = 0, 0, None, _DRIVER_VERSION
+
+        def max_active_clusters(info: Any, cluster_size: int, stream: Any = None) -> int:
+            if not 1 <= cluster_size <= _LARGEST_CLUSTER:
+                raise ValueError(f"Cluster size must be between 1 and {_LARGEST_CLUSTER}, but it is {cluster_size}")
+            return device.max_active_clusters(cluster_size)
+
+        for name, mock in (
+            ("__init__", initialise),
+            ("get_max_active_clusters", max_active_clusters),
+            ("get_l2_cache_size_in_bytes", lambda info: device.l2_cache_mib << 20),
+            ("get_device_multiprocessor_count", lambda info: device.n_multiprocessors),
+        ):
+            patches.replace(hardware_info.HardwareInfo, name, mock)
 
     def _patch_tvm_ffi(self, provider: ModuleType) -> None:
         patches.wrap(provider.TVMFFIJitCompiledFunctionBase, "_create_tvm_ffi_function", self._create_for_tvm_ffi)

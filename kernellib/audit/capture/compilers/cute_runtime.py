@@ -133,6 +133,7 @@ def device_attribute(device: Device, attribute: int) -> int:
     """`cudaDeviceAttr` and `CUdevice_attribute` have the same numbers."""
     answers = {
         "MULTIPROCESSOR_COUNT": device.n_multiprocessors,
+        "L2_CACHE_SIZE": device.l2_cache_mib << 20,
         "COMPUTE_CAPABILITY_MAJOR": device.capability[0],
         "COMPUTE_CAPABILITY_MINOR": device.capability[1],
         "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": device.shared_memory_bytes + 1024,

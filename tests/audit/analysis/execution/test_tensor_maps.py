@@ -62,3 +62,21 @@ def test_a_base_that_wraps_is_a_fault(run_case):
     run_case(lambda: launch(True, 2**20, 2**20, n_programs=2, batch=32))
     fault = run_case(lambda: launch(True, 2**20, 2**20, n_programs=2, batch=33), "fault").findings[0]
     assert (fault.kind, blamed_text(fault)) == ("overflow", "base = x + tl.program_id(1) * batch_stride")
+
+
+@triton.jit
+def paged(pool, table, out):
+    page = tl.load(table + tl.program_id(0))
+    tl.store(out + tl.program_id(0), tl.sum(pool.load([page * 8, 0])))
+
+
+@pytest.mark.parametrize(("low", "high", "warns"), [(0, 50, False), (0, 51, True), (-1, 50, True)])
+def test_a_box_wholly_outside_the_map_gets_a_warning(run_case, low, high, warns):
+    def case():
+        # The last page is partly outside, and so is the second box of every tile.
+        pool = TensorDescriptor.from_tensor(torch.empty(50 * 8 - 3, 24, device="cuda"), [8, 64])
+        paged[(4,)](pool, torch.randint(low, high, (4,), device="cuda").int(), torch.empty(4, device="cuda"))
+
+    findings = run_case(case).findings
+    assert [finding.kind for finding in findings] == ["clipped-box"] * warns
+    assert not warns or findings[0].witness.loaded[0].value == (low or 50)
