@@ -11,7 +11,15 @@ import triton
 from kernellib.audit.model.records import SourceLine
 
 AUDITOR = f"{Path(__file__).parents[1]}/"
-_MACHINERY = (AUDITOR, f"{Path(torch.__file__).parent}/", f"{Path(triton.__file__).parent}/", "<frozen ")
+_TORCH, _TRITON = f"{Path(torch.__file__).parent}/", f"{Path(triton.__file__).parent}/"
+# The last is the name that torch gives the Python code of a traced graph.
+_MACHINERY: tuple[str, ...] = (AUDITOR, _TORCH, _TRITON, "<frozen ", "<eval_with_key>")
+
+
+def add_generated_code(folder: Path) -> None:
+    """The code that a compiler writes into this folder belongs to the line that called it."""
+    global _MACHINERY
+    _MACHINERY += (f"{folder}/",)
 
 
 def is_machinery(file: str) -> bool:
@@ -59,5 +67,5 @@ def launch_line() -> SourceLine:
     while frame is not None and frame.f_code.co_qualname != "KernelInterface.__getitem__.<locals>.<lambda>":
         frame = frame.f_back
     if frame is None or frame.f_back is None:
-        return user_line()
+        return user_line(_TORCH)
     return SourceLine(frame.f_back.f_code.co_filename, frame.f_back.f_lineno)

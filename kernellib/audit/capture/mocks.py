@@ -10,10 +10,17 @@ import numpy as np
 import torch
 
 from kernellib.audit.capture import patches, recording, unknown, unseen
-from kernellib.audit.capture.compilers import cute_dsl, native_launch, triton_autotune, triton_cache, triton_driver
+from kernellib.audit.capture.compilers import (
+    cute_dsl,
+    native_launch,
+    triton_autotune,
+    triton_cache,
+    triton_driver,
+    triton_inductor,
+)
 from kernellib.audit.capture.compilers.native import NativeKernel
 from kernellib.audit.capture.tensors import escapes, host_reads
-from kernellib.audit.capture.torch import cuda, library, modes
+from kernellib.audit.capture.torch import compiling, cuda, inductor, library, modes
 from kernellib.audit.model.devices import Device
 
 
@@ -24,12 +31,15 @@ def installed(device: Device, cache: Path) -> Iterator[None]:
         cuda.install(device)
         modes.install()
         library.install()
+        compiling.install()
+        inductor.install(cache / "inductor")
         escapes.install()
         host_reads.install()
         unknown.install()
         triton_driver.install(device, cache)
         triton_cache.install()
         triton_autotune.install()
+        triton_inductor.install()
         cute_dsl.install(device, cache / "cute")
         unseen.install()
     NativeKernel.launcher = native_launch.launch

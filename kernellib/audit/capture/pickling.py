@@ -4,6 +4,7 @@ This module alone runs in the caller's process too. It installs nothing and impo
 """
 
 import importlib
+import inspect
 import sys
 from types import FunctionType
 from typing import Any
@@ -19,9 +20,10 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
     if _is(value, "torch._library.custom_ops", "CustomOpDef"):
         return _by_name(value, value._init_fn) or _reduce_operator(value)
     if _is(value, "torch._dynamo.eval_frame", "OptimizedModule"):
-        return _compile, (value._orig_mod,)
+        return _compile, (value._orig_mod, _compile_options(value.dynamo_ctx))
     if isinstance(value, FunctionType) and _COMPILED in vars(value) and "_torchdynamo_disable" not in vars(value):
-        return _by_name(value, value) or (_compile, (vars(value)[_COMPILED],))
+        context = inspect.getclosurevars(value).nonlocals["self"]
+        return _by_name(value, value) or (_compile, (vars(value)[_COMPILED], _compile_options(context)))
     if _is(value, "torch._ops", "OpOverloadPacket"):
         return _operator_packet, tuple(value._qualified_op_name.split("::"))
     if _is(value, "torch._ops", "_Ops"):
@@ -103,8 +105,22 @@ def _fill_operator(definition: Any, body: tuple[Any, Any, Any]) -> None:
         definition.register_autograd(backward, setup_context=setup_context)
 
 
-def _compile(model: Any) -> Any:
-    return _attribute("torch", "compile")(model)
+def _compile_options(context: Any) -> dict[str, Any]:
+    """Those arguments of `torch.compile` that decide which kernels it generates."""
+    backend = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    if not hasattr(backend, "dynamic"):
+        # It came from `torch._dynamo.optimize`, which takes the compiler itself.
+        return {"backend": backend}
+    options = {"dynamic": backend.dynamic, "fullgraph": context.fullgraph}
+    if backend.compiler_name == "inductor":
+        return options | {"options": backend.config}
+    return options | {"backend": backend.compiler_fn, **backend.kwargs}
+
+
+def _compile(model: Any, options: dict[str, Any]) -> Any:
+    return _attribute("torch", "compile")(model, **options)
 
 
 def _operator_packet(namespace: str, name: str) -> Any:

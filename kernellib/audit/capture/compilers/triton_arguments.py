@@ -23,19 +23,21 @@ _PARAMETER = re.compile(r"\.param\s[^,]*?\.[a-z](\d+)\b[^,\[]*(?:\[(\d+)\])?")
 _UNKNOWN_FLOAT = float("nan")
 
 
+def lowered(value: Any) -> Any:
+    """An argument as Triton may see it."""
+    if not isinstance(value, unknown.Unknown):
+        return value
+    return _UNKNOWN_FLOAT if isinstance(value, float) else bool(value) if value.kind is bool else unknown.refuse()
+
+
 def run_with_unknown_floats(run: Callable[..., Any], kernel: Any, *args: Any, grid: Any, **kwargs: Any) -> Any:
     """Triton does not specialise a kernel on a float's value, so the analysis can take it as unknown."""
-
-    def lower(value: Any) -> Any:
-        if not isinstance(value, unknown.Unknown):
-            return value
-        return _UNKNOWN_FLOAT if isinstance(value, float) else bool(value) if value.kind is bool else unknown.refuse()
 
     def find_grid(named: dict[str, Any]) -> Any:
         return grid({name: unknown.scalar(float) if it is _UNKNOWN_FLOAT else it for name, it in named.items()})
 
-    kwargs = {name: lower(value) for name, value in kwargs.items()}
-    return run(kernel, *map(lower, args), grid=find_grid if callable(grid) else grid, **kwargs)
+    kwargs = {name: lowered(value) for name, value in kwargs.items()}
+    return run(kernel, *map(lowered, args), grid=find_grid if callable(grid) else grid, **kwargs)
 
 
 def _to_bytes(number: int | None, width: int, signed: bool) -> bytes:

@@ -7,10 +7,11 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import triton.compiler
@@ -121,6 +122,29 @@ def _run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def launch_each(kernel: Any, launches: Mapping[str, Callable[[], object]]) -> None:
+    """For another autotuner than Triton's, which has compiled `kernel` for each of these configurations."""
+    run, tuning = recording.current(), Tuning(SimpleNamespace(base_fn=kernel.fn), ())
+    token = _tuning.set(tuning)
+    try:
+        for place, (config, launch) in enumerate(launches.items()):
+            if place == 0 or _is_wanted(run, config):
+                tuning.config = config if len(launches) > 1 else None
+                launch()
+    finally:
+        _tuning.reset(token)
+        with memory.unmocked():
+            _apply_any_of(tuning.deferred_writes)
+
+
+def _is_wanted(run: recording.Recording, config: str) -> bool:
+    """Whether to audit a configuration that is not the first. If not, the report says so."""
+    if run.all_configs or config in (run.also_configs or ()):
+        return True
+    run.note(FIRST_CONFIG_ONLY if run.also_configs is None else SOME_CONFIGS_ONLY)
+    return False
+
+
 def _apply_any_of(effects: list[Effects]) -> None:
     """On a GPU any configuration may win, so each tensor may hold what any one of them would have left in it."""
     tensors = [tensor for named, _ in effects for tensor in named]
@@ -163,9 +187,7 @@ def _prune(tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
 def _bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
     if (tuning := _tuning.get()) is None or tuning.tuner is not tuner:
         return _launch_once(tuner, args, config, kwargs)
-    run = recording.current()
-    if tuning.winner is not None and not run.all_configs and str(config) not in (run.also_configs or ()):
-        run.note(FIRST_CONFIG_ONLY if run.also_configs is None else SOME_CONFIGS_ONLY)
+    if tuning.winner is not None and not _is_wanted(recording.current(), str(config)):
         return _NOT_RUN
     # The winner is launched afterwards in any case, so here it need only compile.
     tuning.config, tuning.compile_only = str(config), tuning.winner is None

@@ -84,6 +84,11 @@ def _benchmark(
     return times if len(times) > 1 or (return_mode == "all" and not quantiles) else times[0]
 
 
+def _module_of(kernel: Any) -> str:
+    """Inductor gives each kernel that it generates a module of its own, and another at each compilation."""
+    return "torch._inductor" if kernel.__module__.startswith("torch._inductor.") else kernel.__module__
+
+
 class _Driver:
     def __init__(self, device: Device) -> None:
         properties = {
@@ -145,7 +150,7 @@ class _Launcher:
             arguments = Arguments(self.source, metadata, values, math.prod(grid))
             parameters, names = arguments.pack(ptx), tuple(arguments.names)
             block, cluster = (32 * metadata.num_warps, 1, 1), (metadata.num_ctas, 1, 1)
-            name = recording.current().name_kernel(metadata.name, self.source.fn.__module__)
+            name = recording.current().name_kernel(metadata.name, _module_of(self.source.fn))
             launch = Launch(name, ptx, grid, block, parameters, names, (), launch_line(), cluster, metadata.name)
             maps = tuple(arguments.tensor_maps)
             launch = replace(launch, tensor_maps=maps, shared_bytes=metadata.shared, launcher="triton")

@@ -20,6 +20,10 @@ def _always(value: Any) -> Any:
     return lambda *args, **kwargs: value
 
 
+class Properties(SimpleNamespace):
+    """What `torch.cuda.get_device_properties` returns."""
+
+
 class _Context(nullcontext[None]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -100,7 +104,7 @@ def _typed_constructor(name: str) -> type:
 
 def install(device: Device) -> None:
     memory_bytes = device.memory_gib * 2**30
-    properties = SimpleNamespace(
+    properties = Properties(
         name=device.name,
         major=device.capability[0],
         minor=device.capability[1],
@@ -118,17 +122,6 @@ def install(device: Device) -> None:
         is_integrated=0,
     )
     stream, generator = _Stream(), _RealGenerator()
-    in_both = _answers(
-        {
-            "is_available": True,
-            "device_count": 1,
-            "get_device_capability": device.capability,
-            "current_stream": stream,
-            "synchronize set_stream empty_cache reset_peak_memory_stats": None,
-        }
-    )
-    for counter in ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"):
-        in_both[counter] = lambda *args, **kwargs: unknown.scalar(int)
     in_cuda = _answers(
         {
             "is_bf16_supported": True,
@@ -142,7 +135,7 @@ def install(device: Device) -> None:
             "manual_seed manual_seed_all set_rng_state reset_max_memory_allocated": None,
         }
     )
-    in_cuda |= dict.fromkeys(("device", "device_of", "stream", "graph"), _Context)
+    in_cuda |= _contexts("device", "device_of", "stream", "graph")
     in_cuda["mem_get_info"] = lambda *args, **kwargs: (unknown.scalar(int), memory_bytes)
     in_cuda |= {"CUDAGraph": _Graph, "default_generators": (generator,)}
     for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
@@ -152,10 +145,10 @@ def install(device: Device) -> None:
         {"current_device_index": 0, "set_device_index": None, "current_accelerator": torch.device("cuda")}
     )
     for owner, mocks in (
-        (torch.cuda, in_both | in_cuda | in_streams),
+        (torch.cuda, _in_both(device, stream) | in_cuda | in_streams),
         (torch.cuda.streams, in_streams),
         (torch.cuda.nvtx, _answers({"range_push range_pop mark": None})),
-        (torch.accelerator, in_both | in_accelerator | {"device_index": _Context}),
+        (torch.accelerator, _in_both(device, stream) | in_accelerator | _contexts("device_index")),
         (torch.Tensor, {"record_stream": _nothing}),
         (torch, {"Generator": _Generator}),
     ):
@@ -164,6 +157,26 @@ def install(device: Device) -> None:
     # torch's CPU builds lack this function, and have no CUDA version.
     patches.add(torch._C, "_cuda_getCurrentRawStream", _always(0))
     patches.replace(torch.version, "cuda", torch.version.cuda or "12.8")
+
+
+def _in_both(device: Device, stream: _Stream) -> dict[str, Any]:
+    """What `torch.cuda` and `torch.accelerator` have in common."""
+    mocks = _answers(
+        {
+            "is_available": True,
+            "device_count": 1,
+            "get_device_capability": device.capability,
+            "current_stream": stream,
+            "synchronize set_stream empty_cache reset_peak_memory_stats": None,
+        }
+    )
+    for counter in ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"):
+        mocks[counter] = lambda *args, **kwargs: unknown.scalar(int)
+    return mocks
+
+
+def _contexts(*names: str) -> dict[str, Any]:
+    return {name: type(name, (_Context,), {"__module__": "torch.cuda"}) for name in names}
 
 
 def _answers(by_names: dict[str, Any]) -> dict[str, Any]:

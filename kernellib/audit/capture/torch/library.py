@@ -1,6 +1,5 @@
-"""Follows custom operators into their CUDA implementations, and leaves a gap for `torch.compile`."""
+"""Follows custom operators into their CUDA implementations."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 import torch._library.triton
 from torch._C import DispatchKey
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._pytree import tree_leaves
 
 from kernellib.audit.capture import patches, recording
@@ -19,9 +18,6 @@ _GENERAL = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional
 
 
 def install() -> None:
-    patches.replace(torch, "compile", _compile)
-    # This would import the compiler, which takes seconds, only to switch it off.
-    patches.replace(torch, "_disable_dynamo", _unchanged)
     # Otherwise `wrap_triton` reaches the kernel through the compiler's own operator, which skips meta tensors.
     patches.replace(torch._library.triton, "wrap_triton_enabled_default", False)
 
@@ -44,26 +40,15 @@ def run_custom_operator(
     return escapes.run_untracked(op, args, kwargs)
 
 
-def _unchanged(function: Any = None, recursive: bool = True) -> Any:
-    return _unchanged if function is None else function
-
-
-def _compile(model: Any = None, **options: Any) -> Any:
-    """Run eagerly, so that the case's own kernels are still audited."""
-    if model is None:
-        return _compile
-
-    def leave_gap(*_: Any) -> None:
-        reason = "torch.compile would generate kernels here, which the auditor cannot see."
-        recording.current().gap(reason, covered="the kernels that the same code launches without torch.compile")
-
-    if isinstance(model, torch.nn.Module):
-        model.register_forward_pre_hook(leave_gap)
-        return model
-
-    @functools.wraps(model)
-    def eager(*args: Any, **kwargs: Any) -> Any:
-        leave_gap()
-        return model(*args, **kwargs)
-
-    return model if options.get("disable") else eager
+def run_higher_order_operator(
+    op: HigherOrderOperator,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    mocked: Callable[[], AbstractContextManager[None]],
+) -> Any:
+    """Such as `torch.cond`, or a Triton launch in a graph that `torch.compile` runs without Inductor."""
+    implementation = op.py_kernels.get(DispatchKey.CompositeExplicitAutograd)
+    if implementation is None:
+        recording.current().stop(f"The operator {op.name()} has no implementation for the auditor to follow.")
+    with mocked():
+        return implementation(*args, **kwargs)

@@ -6,14 +6,14 @@ The function mode swaps devices and answers questions about them. The dispatch m
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 import torch.utils._device
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map, tree_map_only
 
 from kernellib.audit.capture import patches, unknown
@@ -27,7 +27,7 @@ Tensor = torch.Tensor
 
 @contextmanager
 def mocked() -> Iterator[None]:
-    with torch._C._EnableTorchFunction(), _Devices(), _Operators():
+    with torch._C._EnableTorchFunction(), Devices(), _Operators():
         yield
 
 
@@ -35,7 +35,9 @@ def install() -> None:
     """Modes belong to one thread, and torch drops them for the backward pass, so enter them again in both."""
 
     def backward(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _Devices():
+        # The compiler traces a backward pass without the mocks.
+        is_mocked = any(isinstance(mode, _Operators) for mode in _get_current_dispatch_mode_stack())
+        with Devices() if is_mocked else nullcontext():
             return real(*args, **kwargs)
 
     def start(real: Callable[..., Any], thread: threading.Thread) -> None:
@@ -47,6 +49,13 @@ def install() -> None:
 
 
 class _Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise `torch.compile` runs every function eagerly.
+        return True
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Otherwise the first operator imports the compiler, which takes over a second.
@@ -57,6 +66,8 @@ class _Operators(TorchDispatchMode):
             # A wrapper unwraps itself first, and comes back here with plain tensors. A `Parameter` is no wrapper.
             return NotImplemented
         with torch._C.DisableTorchFunction():
+            if isinstance(func, torch._ops.HigherOrderOperator):
+                return library.run_higher_order_operator(func, args, kwargs or {}, mocked)
             if func.namespace not in ("aten", "prims", "prim"):
                 return library.run_custom_operator(func, args, kwargs or {}, mocked)
             if not _is_composite(func):
@@ -74,7 +85,7 @@ def _is_composite(op: torch._ops.OpOverload) -> bool:
     )
 
 
-class _Devices(TorchFunctionMode):
+class Devices(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         name = _name_of(func)

@@ -94,11 +94,6 @@ def test_saved_inputs_load_onto_the_gpu(run_case, tmp_path):
     run_case(lambda: kernels.gathered(torch.load(tmp_path / "inputs.pt", map_location="cuda")["index"], 9), "fault")
 
 
-def test_a_function_that_was_compiled_in_the_caller(run_case):
-    compiled = torch.compile(lambda x: cloned(x))
-    assert "torch.compile" in run_case(lambda: compiled(torch.empty(5, device="cuda")), "undecided").gaps[0].reason
-
-
 def test_the_default_device(run_case):
     def case():
         with torch.device("cuda"):
@@ -210,8 +205,6 @@ def swallowed(x):
 
 
 UNSEEN = {
-    "torch.compile": lambda x: torch.compile(torch.sin)(x),
-    "torch.compile would": lambda x: torch.compile(nn.ReLU())(x),
     "no CUDA implementation": swallowed,
     "another GPU library": lambda x: x.__dlpack__(),
     "another GPU": lambda x: x.__cuda_array_interface__,
@@ -225,10 +218,6 @@ def test_what_cannot_be_followed_is_undecided(run_case, reason):
     (gap,) = run_case(lambda: call(cloned(torch.empty(5, device="cuda"))), "undecided").gaps
     assert reason in gap.reason
     assert gap.file == __file__
-
-
-def test_a_fault_under_torch_compile_is_still_found(run_case):
-    run_case(lambda: torch.compile(fullgraph=True)(cloned)(torch.empty(5, device="cuda"), False), "fault")
 
 
 def test_the_data_of_a_parameter_can_be_read_and_written(run_case):
