@@ -8,7 +8,9 @@ import torch
 from triton.backends.nvidia import driver as nvidia
 
 from kernellib.audit.capture import recording, unknown
+from kernellib.audit.capture.compilers.triton_sizes import Example
 from kernellib.audit.capture.tensors import contents, memory
+from kernellib.audit.model.ranges.launches import VaryingParameter
 from kernellib.audit.model.records import TensorMap
 
 _FLOATS = {
@@ -44,6 +46,8 @@ def _to_bytes(number: int | None, width: int, signed: bool) -> bytes:
     """An annotation such as `tl.int32` may be too narrow. The number then stays whole, and counts as a narrowing."""
     if number is None:
         return b""
+    if isinstance(number, Example):
+        return VaryingParameter.of(number.number)
     try:
         return number.to_bytes(width, "little", signed=signed)
     except OverflowError:
@@ -100,7 +104,7 @@ class Arguments:
             stored = torch.tensor([value], dtype=_FLOATS[kind]).view(torch.uint8)
             self._bits.append(int.from_bytes(bytes(stored.tolist()), "little"))
         else:
-            self._bits.append(int(value))
+            self._bits.append(value if isinstance(value, Example) else int(value))
 
     def _pointer(self, name: str, value: Any) -> int:
         if value is None:

@@ -18,6 +18,7 @@ import triton.compiler
 from triton.runtime.autotuner import Autotuner, Config
 
 from kernellib.audit.capture import frames, patches, recording
+from kernellib.audit.capture.compilers import triton_sizes
 from kernellib.audit.capture.launching import Effects
 from kernellib.audit.capture.tensors import memory
 from kernellib.audit.model.findings import Write
@@ -100,6 +101,8 @@ def _run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     for key in vars(tuner).pop("audited_keys", ()):
         tuner.cache.pop(key, None)
     tuning, chosen_by_the_user = Tuning(tuner, args), set(tuner.cache)
+    if chosen_by_the_user:
+        triton_sizes.fix_values(*args, *kwargs.values())
     tuner.cache_results = False
     token = _tuning.set(tuning)
     try:

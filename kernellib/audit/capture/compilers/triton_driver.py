@@ -21,6 +21,7 @@ from kernellib.audit.capture.compilers.triton_arguments import Arguments, run_wi
 from kernellib.audit.capture.frames import launch_line
 from kernellib.audit.capture.tensors import memory
 from kernellib.audit.model.devices import Device
+from kernellib.audit.model.ranges.varying import as_index
 from kernellib.audit.model.records import Launch
 
 _MOST_THREADS = 1024
@@ -145,7 +146,7 @@ class _Launcher:
         values, metadata, tuning = rest[4:], self.metadata, triton_autotune.tuning_of(self.source.fn)
         if tuning is not None and tuning.compile_only:
             return
-        grid = (x.__index__() * metadata.num_ctas, y.__index__(), z.__index__())
+        grid = (as_index(x) * metadata.num_ctas, as_index(y), as_index(z))
         with memory.unmocked():
             arguments = Arguments(self.source, metadata, values, math.prod(grid))
             parameters, names = arguments.pack(ptx), tuple(arguments.names)

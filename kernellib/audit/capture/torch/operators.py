@@ -15,6 +15,7 @@ from kernellib.audit.capture.tensors import contents, escapes, host_reads, masks
 from kernellib.audit.capture.tensors.bounds import RULES, Bounds, Operand, constant
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.model.cells import short_place
+from kernellib.audit.model.ranges.varying import Varying
 
 # What "cuda" is turned into. The index tells it from the plain "meta" that torch copies from a tensor.
 GPU = torch.device("meta", 0)
@@ -271,6 +272,8 @@ class _Call:
 
     def _run_on_samples(self) -> list[torch.Tensor]:
         if self.name in _MATRIX_PRODUCTS and any(tensor.numel() > _MOST_MULTIPLIED for tensor in self.inputs):
+            return []
+        if any(isinstance(it, Varying) for it in tree_leaves((self.args, self.kwargs))):
             return []
         if not self.has_samples and not self._chooses_by_unknown_scores():
             return []
