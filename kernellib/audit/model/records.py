@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from kernellib.audit.model.derivations import Derivation
 from kernellib.audit.model.written import Written
 
 
@@ -35,6 +36,8 @@ class Storage:
     alignment: int = 256
     # Set for a `torch.empty` that is not wholly written. Both its regions are empty until its first use.
     written: Written | None = None
+    # Each element in terms of the launch's random integers. If it is set, `values` only bounds them.
+    derivation: Derivation | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from kernellib.audit.analysis.execution.global_memory import element_word
+from kernellib.audit.analysis.symbolic.arithmetic import divide
 from kernellib.audit.analysis.symbolic.contents import Contents, Span
+from kernellib.audit.analysis.symbolic.derived import Elements
 from kernellib.audit.analysis.symbolic.expression import ZERO, Atom, Expr, Op, atoms_in, remembered, symbol
 from kernellib.audit.analysis.symbolic.rewrite import built
 from kernellib.audit.model.records import Launch
@@ -27,7 +29,9 @@ class Store(NamedTuple):
 def formula_of(store: Store) -> Formula | None:
     """None if the store depends on a value that has a meaning only within its launch."""
     atoms = atoms_in(store)
-    if len(atoms) > _MOST_NODES or any(atom.op in ("unknown", "table", "pointer") for atom in atoms):
+    if len(atoms) > _MOST_NODES or any(
+        atom.op in ("unknown", "table", "pointer", "sum", "bisection") for atom in atoms
+    ):
         return None
     places = {atom: place for place, atom in enumerate(atoms)}
     spans = list(dict.fromkeys(atom.data for atom in atoms if atom.op == "load"))
@@ -57,10 +61,22 @@ def store_of(formula: Formula, launch: Launch) -> Store:
     for node in formula.nodes:
         if node.op == "symbol":
             values.append(symbol("earlier", node.low, node.high).expr)
+        elif (derived := _derived_element(node, formula.sources, launch, tuple(map(expr, node.args)))) is not None:
+            values.append(derived)
         else:
             args, data = tuple(map(expr, node.args)), _data_of(node, formula.sources, launch)
             values.append(built(cast(Op, node.op), data, args))
     return Store(expr(formula.offset), expr(formula.nbytes), expr(formula.live))
+
+
+def _derived_element(node: Node, sources: Sequence[Source], launch: Launch, args: tuple[Expr, ...]) -> Expr | None:
+    """What a load gives, if this launch knows how its tensor was computed."""
+    data: Any = node.data
+    tensor = next((it for it in launch.tensors if node.op == "load" and it.name == sources[data[0]].tensor), None)
+    if tensor is None or tensor.storage.derivation is None:
+        return None
+    span = Span(*data[1])
+    return divide(Elements(launch.tensors).at(tensor.storage.derivation, *args) - span.offset, span.step)
 
 
 def _data_of(node: Node, sources: Sequence[Source], launch: Launch) -> object:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernellib.audit.analysis.execution import instructions, recurrences
+from kernellib.audit.analysis.execution import bisection, instructions, recurrences
 from kernellib.audit.analysis.execution.paths import EVERYWHERE, Edge, merge, restrict
 from kernellib.audit.analysis.execution.recurrences import Recurrence
 from kernellib.audit.analysis.execution.results import UNBOUNDED, LoopBound, Obstacle, Pass, Value
@@ -26,7 +26,7 @@ from kernellib.audit.analysis.symbolic.expression import (
     constant,
     symbol,
 )
-from kernellib.audit.analysis.symbolic.logic import all_of, any_of, less, negate
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, at_least, less, negate
 from kernellib.audit.analysis.symbolic.rewrite import intended, substitution
 from kernellib.audit.model.records import SourceLine
 from kernellib.audit.ptx.flow import Block, Loop
@@ -176,6 +176,8 @@ class _LoopRun:
         ends = trial.back.registers if trial.back else placeholders
         variables = [Recurrence(name, initial[name].expr, drift, ends[name].expr) for name, drift in drifts.items()]
         solution = recurrences.solve(variables, provisional)
+        if len(solution.unsolved) == 2 and (exits := self._as_bisection(variables, trial, provisional)):
+            return exits, TRUE
         known, opaque_bits = solution.substitution(), sum(r.drift.uses for r in solution.unsolved)
         trips = count_trips(known(trial.repeats), provisional, opaque_bits)
         if state.options.instrumented:
@@ -219,6 +221,48 @@ class _LoopRun:
             state.result.approximated.add(self._loop)
         last_pass = trips.last_pass if trips.exact else self._unknown_last_pass(counter, frame.path, outcome.repeats)
         return _rewritten(outcome.exits, substitution({counter: last_pass})), TRUE
+
+    def _as_bisection(self, variables: list[Recurrence], trial: _Outcome, provisional: Atom) -> Exits | None:
+        """The exits of a loop that only loads, and that halves a range in each pass."""
+        state = self._state
+        stores = (it.operation != "load" for it in state.result.accesses[self._lengths[0] :])
+        if len(trial.exits) != 1 or any(stores) or any(map(writes_shared, self._instructions)):
+            return None
+        solver = Solver(state.result.facts, state.deadline)
+        halving = bisection.recognise(variables, trial.repeats, intended(self._path), provisional, solver)
+        if halving is None:
+            return None
+        lower, upper = halving.lower, halving.upper
+        counter = symbol("pass", 0, upper.initial.high - lower.initial.low + abs(halving.shift))
+        first, last = lower.initial.low, upper.initial.high
+        low = self._invent(lower.register, counter.expr, first, max(first, last - halving.shift - 2))
+        high = self._invent(upper.register, counter.expr, min(last, first + halving.shift + 2), last)
+        is_open = [at_least(low, lower.initial), at_least(upper.initial, high), at_least(high - low, 2 + halving.shift)]
+        values = {lower.register: Value(low), upper.register: Value(high)}
+        outcome = self._run_every_pass(counter, values, Frame(counter, all_of([self._path, *is_open])))
+        state.result.approximated.add(self._loop)
+        last_pass = substitution({counter: self._invent("last pass", ZERO, 0, counter.high)})
+        put = substitution({lower.drift: low - lower.initial, upper.drift: high - upper.initial})
+        ends = (put(lower.following), put(upper.following))
+
+        def final(value: Value) -> Value:
+            at_the_end = halving.at_the_end(value.expr, ends) if value.expr.uses & counter.uses else None
+            return value.rewritten(last_pass) if at_the_end is None else Value(at_the_end)
+
+        return {
+            target: [
+                Edge(
+                    EVERYWHERE,
+                    {
+                        name: final(it)
+                        for name, it in merge(
+                            edges, state.slice.live[target] if target else frozenset()
+                        ).registers.items()
+                    },
+                )
+            ]
+            for target, edges in _nonempty(outcome.exits).items()
+        }
 
     def _settle(
         self,

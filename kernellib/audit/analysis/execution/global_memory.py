@@ -1,17 +1,20 @@
 """Which tensor an address belongs to, and what a load from it yields."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from kernellib.audit.analysis.execution.pointer_tables import PointerTables
 from kernellib.audit.analysis.symbolic import contents
 from kernellib.audit.analysis.symbolic.arithmetic import divide
+from kernellib.audit.analysis.symbolic.derived import Elements
 from kernellib.audit.analysis.symbolic.expression import TRUE, WRAP, Atom, Expr, atoms_in, remembered
 from kernellib.audit.analysis.symbolic.logic import all_of, negate
 from kernellib.audit.analysis.symbolic.words import Word, cast, pack
 from kernellib.audit.model.records import TensorArgument, ValueRange
 
-_MAX_POINTER_CHOICES = 6
+# Enough for a table of a thousand tensors, whose choices form a balanced tree.
+_MAX_POINTER_CHOICES = 12
 
 
 def element_word(tensor: TensorArgument) -> Word | None:
@@ -63,7 +66,9 @@ def _chooses_pointer(atom: Atom) -> bool:
 class GlobalMemory:
     """Programs are taken not to race, so a load that no store of its own program precedes sees the initial contents."""
 
-    def __init__(self, final_ranges: Mapping[int, tuple[int, int]]) -> None:
+    def __init__(self, final_ranges: Mapping[int, tuple[int, int]], tensors: Sequence[TensorArgument] = ()) -> None:
+        self._tables = PointerTables(tensors)
+        self._derived = Elements(tensors, self._tables.lookup)
         # Bounds on a storage's integers at any time during the launch, from an earlier execution of it.
         self._final_ranges = final_ranges
         self.written: set[int | None] = set()
@@ -99,7 +104,9 @@ class GlobalMemory:
         if not self.is_unchanged(tensor):
             return None
         if storage.contents is not None and len(storage.contents) >= tensor.itemsize:
-            return contents.lookup(_elements(tensor, word), index)
+            return self._tables.lookup(_elements(tensor, word), index)
+        if storage.derivation is not None:
+            return self._derived.at(storage.derivation, index)
         values = storage.values
         if (
             values is None

@@ -117,7 +117,7 @@ def _periodic(recurrence: Recurrence, following: Expr, counter: Atom) -> Expr | 
         if atom.op not in CONDITIONS or atom.uses != counter.uses or not (event := _once_a_cycle(atom, counter)):
             continue
         period, first, truth = event
-        step, special = (_assuming(atom, value)(following) for value in (1 - truth, truth))
+        step, special = (assuming(atom, value)(following) for value in (1 - truth, truth))
         step -= current
         n_events = divide(counter.expr - 1 - first, period) + 1
         if step.uses & varying:
@@ -148,7 +148,7 @@ def _once_a_cycle(condition: Atom, counter: Atom) -> tuple[int, int, int] | None
     return remembered(("event", condition), find)
 
 
-def _assuming(condition: Atom, truth: int) -> Rewrite:
+def assuming(condition: Atom, truth: int) -> Rewrite:
     return Rewrite(
         lambda atom, args: constant(truth) if atom is condition else rebuild(atom, args),
         lambda atom: atom.order >= condition.order,

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from kernellib.audit.analysis.symbolic.contents import Span
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr, atoms_in, remembered
 
-VARIABLES = ("symbol", "load", "unknown")
+VARIABLES = ("symbol", "load", "unknown", "sum", "bisection")
 # Below this, int64 is exact. Above it, arrays hold Python's own integers.
 INT64_SAFE = 1 << 62
 
@@ -34,7 +35,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def dtype_for(*ranges: Atom | Expr) -> type:
+def dtype_for(*ranges: Atom | Expr | Span) -> type:
     return np.int64 if all(r.low > -INT64_SAFE and r.high < INT64_SAFE for r in ranges) else object
 
 

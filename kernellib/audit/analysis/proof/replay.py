@@ -1,11 +1,16 @@
 """Follow one thread at one point, with one value for each address that it reads."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernellib.audit.analysis.symbolic.contents import Span
-from kernellib.audit.analysis.symbolic.expression import Atom, Expr, constant
+from kernellib.audit.analysis.proof.inputs import Inputs
+from kernellib.audit.analysis.symbolic.expression import FUNCTION, TRUE, Atom, Expr, constant
+from kernellib.audit.analysis.symbolic.functions import RunningSum
 from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, intended, machine, rebuild
+
+# The values that follow from the integers in memory.
+_READS = ("load", "sum", "bisection")
 
 
 @dataclass(frozen=True)
@@ -19,12 +24,14 @@ def nearest_to_zero(atom: Atom) -> int:
 
 
 class Replay:
-    def __init__(self, point: Point) -> None:
+    def __init__(self, point: Point, inputs: Inputs | None = None) -> None:
         self.thread = point.thread
         self._values = point.values
-        self._memory: dict[tuple[Span, Expr], int] = {}
+        self._inputs = inputs or Inputs()
         self._exact = Rewrite(self._resolve_exact, lambda _: True)
         self._complete = Rewrite(self._resolve_any, lambda _: True)
+        if inputs is None and any(atom.uses & FUNCTION for atom in point.values):
+            self._choose_inputs()
         # The same address may be written another way in what is replayed later.
         for atom in sorted(point.values, key=lambda atom: atom.order):
             if atom.op == "load":
@@ -32,9 +39,24 @@ class Replay:
 
     def at(self, point: Point) -> "Replay":
         """Another thread, which finds the same values in memory."""
-        other = Replay(point)
-        other._memory = self._memory
-        return other
+        return Replay(point, self._inputs)
+
+    def _choose_inputs(self) -> None:
+        """Look for elements that give the sums and the bisections the values which the point has for them."""
+        wanted: dict[RunningSum, dict[int, int]] = defaultdict(dict)
+
+        def resolve(atom: Atom, args: Arguments) -> Expr:
+            if atom.op not in ("sum", "bisection"):
+                return self._resolve_any(atom, args)
+            if atom.op == "sum" and atom.data.attained and atom in self._values:
+                wanted[atom.data][args[0].constant] = self._values[atom]
+            return constant(self._values.get(atom, nearest_to_zero(atom)))
+
+        as_in_the_point = Rewrite(resolve, lambda _: True)
+        for atom in sorted(self._values, key=lambda atom: atom.order):
+            as_in_the_point(atom.expr)
+        for sums, totals in wanted.items():
+            self._inputs.fill(sums, totals)
 
     def residue(self, claim: Expr) -> Expr:
         """What is left of the claim here: TRUE, FALSE, or a condition on the over-approximated values."""
@@ -59,20 +81,31 @@ class Replay:
         if atom.op == "pointer":
             return constant(atom.low)
         value = self._values.get(atom, nearest_to_zero(atom))
+        if atom.op in _READS and not all(argument.is_constant for argument in args):
+            return rebuild(atom, args)
         if atom.op == "load":
-            if not args[0].is_constant:
-                return rebuild(atom, args)
-            return constant(self._memory.setdefault((atom.data, args[0]), value))
-        if atom.op in ("symbol", "unknown"):
+            return constant(self._inputs.element(atom.data, args[0].constant, value))
+        if atom.op == "sum" and atom.data.attained:
+            return constant(self._inputs.sum_before(atom.data, args[0].constant))
+        if atom.op == "bisection" and atom.data.attained:
+            return self._bisect(atom, args)
+        if atom.op in ("symbol", "unknown", *_READS):
             return constant(value)
         rebuilt = rebuild(atom, args)
         if atom.op == "pack" and all(part.is_constant for part in args):
             return constant(sum(part.constant % (1 << atom.data) << (i * atom.data) for i, part in enumerate(args)))
         return rebuilt
 
+    def _bisect(self, atom: Atom, args: Arguments) -> Expr:
+        low, high = args[:2]
+        while (high - low).constant > 1:
+            middle = atom.data.middle(low, high)
+            low, high = (middle, high) if self._exact(atom.data.holds(middle, args[2:])) is TRUE else (low, middle)
+        return low
+
 
 def _is_approximate(atom: Atom) -> bool:
-    return atom.op == "unknown" or (atom.op == "load" and not atom.data.attained)
+    return atom.op == "unknown" or (atom.op in _READS and not atom.data.attained)
 
 
 def approximate_among(variables: list[Atom]) -> list[Atom]:

@@ -55,11 +55,11 @@ def _script(claim: Expr, atoms: list[Atom]) -> str:
             lines.append(f"(define-fun {name} () Int {definition})")
             continue
         lines.append(f"(declare-const {name} Int) (assert (<= {_number(atom.low)} {name} {_number(atom.high)}))")
-        if atom.op in ("load", "lookup"):
+        if atom.op in ("load", "lookup", "sum", "bisection"):
             if atom.data not in memories:
                 memories[atom.data] = f"memory{len(memories)}"
-                lines.append(f"(declare-fun {memories[atom.data]} (Int) Int)")
-            lines.append(f"(assert (= {name} ({memories[atom.data]} {_term(atom.args[0])})))")
+                lines.append(f"(declare-fun {memories[atom.data]} ({'Int ' * len(atom.args)}) Int)")
+            lines.append(f"(assert (= {name} ({memories[atom.data]} {' '.join(map(_term, atom.args))})))")
     return "\n".join([*lines, f"(assert (= {_term(claim)} 1))"])
 
 

@@ -8,8 +8,9 @@ from kernellib.audit.analysis.proof import sampling, smt
 from kernellib.audit.analysis.proof.abstraction import weaker_forms
 from kernellib.audit.analysis.proof.cases import refute, simplify
 from kernellib.audit.analysis.proof.evaluation import variables_in
+from kernellib.audit.analysis.proof.laws import with_laws
 from kernellib.audit.analysis.proof.replay import Point, Replay, approximate_among, nearest_to_zero
-from kernellib.audit.analysis.symbolic.expression import FALSE, Atom, Expr, atoms_in
+from kernellib.audit.analysis.symbolic.expression import FALSE, FUNCTION, Atom, Expr, atoms_in
 from kernellib.audit.analysis.symbolic.logic import all_of, at_least, is_zero, negate
 
 _QUICK_CASES = 6
@@ -112,7 +113,7 @@ class Solver:
         if answer.doubts:
             return self._retry_with_simple_values(claim, full, answer)
         everything = sampling.few_variables(full)
-        if everything is None and z3_first:
+        if everything is None and (z3_first or claim.uses & FUNCTION):
             result = self._ask_z3(full, _RETRY_SECONDS)
             answer = self._first_confirmed(claim, [result] if isinstance(result, Point) else [])
             if result == "refuted" or answer.witness:
@@ -152,17 +153,17 @@ class Solver:
         return result
 
     def _with_facts(self, claim: Expr) -> Expr:
-        if not self._facts:
-            return claim
-        return all_of([claim, *(self._facts[atom] for atom in atoms_in([claim]) if atom in self._facts)])
+        facts = [self._facts[atom] for atom in atoms_in([claim]) if atom in self._facts] if self._facts else []
+        return with_laws(all_of([claim, *facts]) if facts else claim)
 
     def _first_confirmed(self, claim: Expr, points: Iterable[Point]) -> Answer:
         doubts: tuple[Atom, ...] = ()
         for point in points:
             replay = Replay(point)
             if _confirms(replay, claim):
-                point = Point(point.thread, {atom: replay.machine(atom.expr) for atom in variables_in([claim])})
-                earlier = Replay(sampling.earliest(claim, point))
+                lawful = with_laws(claim)
+                point = Point(point.thread, {atom: replay.machine(atom.expr) for atom in variables_in([lawful])})
+                earlier = Replay(sampling.earliest(lawful, point))
                 return Answer(witness=earlier if _confirms(earlier, claim) else replay)
             if replay.machine(claim):
                 doubts = tuple(approximate_among(variables_in([claim])))

@@ -55,6 +55,8 @@ class Span:
     attained: bool
     # Whether no two elements are equal.
     distinct: bool = False
+    # The number of elements, if they may be added up.
+    length: int = 0
 
     def __str__(self) -> str:
         return self.name

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 Op = Literal[
-    "symbol", "pointer", "table", "unknown", "load", "lookup",
+    "symbol", "pointer", "table", "unknown", "load", "lookup", "sum", "bisection",
     "ge", "eq", "all", "select",
     "mul", "div", "mod", "min", "max", "pow2",
     "and", "or", "xor",
@@ -29,7 +29,9 @@ INVENTED = 4
 SCRAMBLED = 8
 # A product with a large odd constant that overflows its word, as in a multiplicative hash.
 MULTIPLIED = 16
-_FIRST_SYMBOL_BIT = 5
+# A running sum or the end of a bisection, of which a proof needs the laws.
+FUNCTION = 32
+_FIRST_SYMBOL_BIT = 6
 
 # More trailing zeros than any word has.
 _ALIGNMENT_OF_ZERO = 256

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import cast
 
-from kernellib.audit.analysis.symbolic import arithmetic, contents, logic, words
+from kernellib.audit.analysis.symbolic import arithmetic, contents, functions, logic, words
 from kernellib.audit.analysis.symbolic.bitwise import bitwise
 from kernellib.audit.analysis.symbolic.expression import (
     ONE,
@@ -27,6 +27,8 @@ _BUILDERS: dict[str, Callable[[Atom, Arguments], Expr]] = {
     "unknown": lambda atom, args: unknown(atom.data, args, atom.low, atom.high),
     "load": lambda atom, args: contents.load(atom.data, *args),
     "lookup": lambda atom, args: contents.lookup(atom.data, *args),
+    "sum": lambda atom, args: functions.running_sum(atom.data, *args),
+    "bisection": lambda atom, args: functions.bisected(atom.data, args),
     "ge": lambda _, args: logic.nonnegative(*args),
     "eq": lambda _, args: logic.is_zero(*args),
     "all": lambda _, args: logic.all_of(args),

@@ -142,7 +142,7 @@ def overwrite(tensor: torch.Tensor, known: Known) -> None:
 
 def _merge(tensor: torch.Tensor, state: StorageState, known: Known) -> None:
     blank = not state.has_sample and state.bounds is None
-    if _overlaps(tensor) or (blank and not is_small(tensor)):
+    if overlaps(tensor) or (blank and not is_small(tensor)):
         state.forget()
     elif known.sample is None and known.bounds is None:
         if blank or not is_small(tensor):
@@ -205,7 +205,7 @@ def _bounds_of_view(tensor: torch.Tensor, state: StorageState) -> Bounds | None:
         if tensor.dim() == 1 and tensor.stride(0) > 0:
             return Bounds(low, high, bounds.step * tensor.stride(0), low == high, ordered=True)
         return Bounds(low, high, bounds.step, low == high, ordered=tensor.is_contiguous())
-    return bounds.loosened() if _overlaps(tensor) else bounds
+    return bounds.loosened() if overlaps(tensor) else bounds
 
 
 def _measure(sample: torch.Tensor) -> Bounds | None:
@@ -215,7 +215,7 @@ def _measure(sample: torch.Tensor) -> Bounds | None:
     return constant(low) if low == high else Bounds(low, high)
 
 
-def _overlaps(tensor: torch.Tensor) -> bool:
+def overlaps(tensor: torch.Tensor) -> bool:
     reach = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride < reach:
@@ -225,7 +225,7 @@ def _overlaps(tensor: torch.Tensor) -> bool:
 
 
 def _covers_storage(tensor: torch.Tensor) -> bool:
-    return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes() and not _overlaps(tensor)
+    return tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes() and not overlaps(tensor)
 
 
 def fitted(bounds: Bounds | None, dtype: torch.dtype) -> Bounds | None:

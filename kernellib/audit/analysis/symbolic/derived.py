@@ -1,0 +1,96 @@
+"""Turns what capture knows of a tensor's elements into expressions."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from kernellib.audit.analysis.symbolic import arithmetic, logic
+from kernellib.audit.analysis.symbolic.contents import Contents, Span, load, lookup
+from kernellib.audit.analysis.symbolic.expression import (
+    INVENTED,
+    ONE,
+    ZERO,
+    Expr,
+    atoms_in,
+    constant,
+    remembered,
+    symbol,
+)
+from kernellib.audit.analysis.symbolic.functions import RunningSum, running_sum
+from kernellib.audit.analysis.symbolic.rewrite import substitution
+from kernellib.audit.model.derivations import Derivation, Draw, draws_in
+from kernellib.audit.model.records import TensorArgument
+
+# Replaying a sum of this many terms takes some 20 ms.
+_MOST_REPLAYED_TERMS = 1 << 18
+_ANY_POSITION = 1 << 100
+
+_OPERATIONS: dict[str, Callable[..., Expr]] = {
+    "add": Expr.__add__,
+    "mul": arithmetic.multiply,
+    # Outside its tensor, a divisor need not be positive.
+    "div": lambda left, right: arithmetic.divide(left, arithmetic.maximum(right, ONE)),
+    "mod": lambda left, right: arithmetic.modulo(left, arithmetic.maximum(right, ONE)),
+    "min": arithmetic.minimum,
+    "max": arithmetic.maximum,
+    "ge": logic.nonnegative,
+    "eq": logic.is_zero,
+    "select": lambda test, chosen, otherwise: logic.select(logic.differs(test, 0), chosen, otherwise),
+}
+
+
+class Elements:
+    """The elements of a launch's derived tensors. A position outside a tensor gives a value of no meaning."""
+
+    def __init__(self, tensors: Sequence[TensorArgument], listed: Callable[[Contents, Expr], Expr] = lookup) -> None:
+        self._tensors, self._listed = [it for it in tensors if it.storage.derivation is not None], listed
+
+    def at(self, values: Derivation, index: Expr) -> Expr:
+        if values.op in _OPERATIONS:
+            return _OPERATIONS[values.op](*(self.at(argument, index) for argument in values.args))
+        if values.op == "joined":
+            return self._joined(values, index)
+        if values.op in ("at", "shift"):
+            return self.at(values.args[0], self.at(values.args[1], index) if values.op == "at" else index + values.data)
+        if values.op == "sum":
+            return running_sum(remembered(values, lambda: self._running_sum(values)), index)
+        if values.op == "draw":
+            span = remembered(values.data, lambda: self._span(values.data))
+            return load(span, index) * span.step + span.offset
+        if values.op == "listed":
+            contents = remembered(values, lambda: Contents("a list", np.frombuffer(values.data, "<i8")))
+            return self._listed(contents, index)
+        return index if values.op == "position" else constant(values.data)
+
+    def _joined(self, values: Derivation, index: Expr) -> Expr:
+        (first, second), n_first = values.args, values.data
+        # The 0 before a running sum is its own value one place earlier.
+        if n_first == 1 and self.at(first, ZERO) is self.at(second, constant(-1)):
+            return self.at(second, index - 1)
+        return logic.select(logic.less(index, n_first), self.at(first, index), self.at(second, index - n_first))
+
+    def _name(self, draw: Draw) -> str:
+        """A report knows only the launch's tensors."""
+        users = [it for it in self._tensors if it.storage.derivation and draw in draws_in([it.storage.derivation])]
+        itself = (it.name for it in users if it.storage.derivation == Derivation("draw", data=draw))
+        return next(itself, f"what {users[0].name} was computed from")
+
+    def _span(self, draw: Draw) -> Span:
+        low, offset = divmod(draw.low, draw.step)
+        high = (draw.high - offset) // draw.step
+        return Span(self._name(draw), low, high, draw.step, offset, draw.attained, draw.distinct, draw.length)
+
+    def _running_sum(self, values: Derivation) -> RunningSum:
+        (terms,), length = values.args, values.data
+        position = symbol("position", -_ANY_POSITION, _ANY_POSITION)
+        term, inside = self.at(terms, position.expr), self.at(terms, symbol("position", 0, length - 1).expr)
+        if not term.within(inside.low, inside.high):
+            term = self.at(terms, arithmetic.minimum(arithmetic.maximum(position.expr, ZERO), constant(length - 1)))
+        draws = draws_in([terms])
+        is_short = max([length, *(draw.length for draw in draws)]) <= _MOST_REPLAYED_TERMS
+        attained = is_short and not term.uses & INVENTED and all(atom.op != "pointer" for atom in atoms_in([term]))
+
+        def term_at(index: Expr) -> Expr:
+            return remembered((position, index), lambda: substitution({position: index})(term))
+
+        return RunningSum(self._name(draws[0]) if draws else "a list", position, term, term_at, length, attained)
