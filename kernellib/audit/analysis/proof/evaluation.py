@@ -9,7 +9,7 @@ import numpy as np
 from kernellib.audit.analysis.symbolic.contents import Span
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr, atoms_in, remembered
 
-VARIABLES = ("symbol", "load", "unknown", "sum", "bisection")
+VARIABLES = ("symbol", "size", "load", "unknown", "sum", "bisection")
 # Below this, int64 is exact. Above it, arrays hold Python's own integers.
 INT64_SAFE = 1 << 62
 

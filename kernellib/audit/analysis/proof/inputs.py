@@ -17,6 +17,7 @@ _MARGIN = 16
 class Inputs:
     def __init__(self) -> None:
         self._chosen: dict[tuple[Span, int], int] = {}
+        self._sizes: dict[Atom, int] = {}
         self._arrays: dict[Span, np.ndarray] = {}
         self._sums: dict[RunningSum, np.ndarray] = {}
 
@@ -25,6 +26,9 @@ class Inputs:
         if span in self._arrays and -_MARGIN <= index < span.length + _MARGIN:
             return int(self._arrays[span][index + _MARGIN])
         return self._chosen.setdefault((span, index), wanted)
+
+    def size(self, atom: Atom, wanted: int) -> int:
+        return self._sizes.setdefault(atom, wanted)
 
     def sum_before(self, sums: RunningSum, index: int) -> int:
         return int(self._at(self.fill(sums, {}), np.array(index, object)))

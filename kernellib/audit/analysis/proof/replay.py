@@ -34,7 +34,7 @@ class Replay:
             self._choose_inputs()
         # The same address may be written another way in what is replayed later.
         for atom in sorted(point.values, key=lambda atom: atom.order):
-            if atom.op == "load":
+            if atom.op in ("load", "size"):
                 self._exact(atom.expr)
 
     def at(self, point: Point) -> "Replay":
@@ -83,6 +83,8 @@ class Replay:
         value = self._values.get(atom, nearest_to_zero(atom))
         if atom.op in _READS and not all(argument.is_constant for argument in args):
             return rebuild(atom, args)
+        if atom.op == "size":
+            return constant(self._inputs.size(atom, value))
         if atom.op == "load":
             return constant(self._inputs.element(atom.data, args[0].constant, value))
         if atom.op == "sum" and atom.data.attained:

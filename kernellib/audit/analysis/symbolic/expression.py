@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 Op = Literal[
-    "symbol", "pointer", "table", "unknown", "load", "lookup", "sum", "bisection",
+    "symbol", "size", "pointer", "table", "unknown", "load", "lookup", "sum", "bisection",
     "ge", "eq", "all", "select",
     "mul", "div", "mod", "min", "max", "pow2",
     "and", "or", "xor",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import cast
 
-from kernellib.audit.analysis.symbolic import arithmetic, contents, functions, logic, words
+from kernellib.audit.analysis.symbolic import arithmetic, contents, functions, logic, sizes, words
 from kernellib.audit.analysis.symbolic.bitwise import bitwise
 from kernellib.audit.analysis.symbolic.expression import (
     ONE,
@@ -25,6 +25,7 @@ Arguments = tuple[Expr, ...]
 
 _BUILDERS: dict[str, Callable[[Atom, Arguments], Expr]] = {
     "unknown": lambda atom, args: unknown(atom.data, args, atom.low, atom.high),
+    "size": lambda atom, _: arithmetic.divide(sizes.size(), atom.data),
     "load": lambda atom, args: contents.load(atom.data, *args),
     "lookup": lambda atom, args: contents.lookup(atom.data, *args),
     "sum": lambda atom, args: functions.running_sum(atom.data, *args),

@@ -249,10 +249,11 @@ def _cumulative_sum(value: Operand, dim: int, **_: Any) -> Result:
 def _arange(*limits: Any, **_: Any) -> Result:
     if not all(isinstance(limit, int) for limit in limits):
         return None
-    values = range(*limits)
-    if not values:
-        return None
-    return Bounds(min(values[0], values[-1]), max(values[0], values[-1]), abs(values.step), ordered=values.step > 0)
+    # A `range` would need a size that stands for many as a plain number.
+    first, end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
+    count = -((first - end) // step)
+    last = first + (count - 1) * step
+    return Bounds(min(first, last), max(first, last), abs(step), ordered=step > 0) if count > 0 else None
 
 
 def _uniform(*arguments: Any, **_: Any) -> Result:

@@ -11,6 +11,7 @@ import torch
 
 from kernellib.audit.capture.recording import RandomInput
 from kernellib.audit.capture.tensors.bounds import BOOLEAN, Bounds, constant, hull
+from kernellib.audit.model.ranges.varying import Varying
 
 # Samples cost time at every size of a search. Two million integers hold an index for each token of a long context.
 MOST_INTEGERS = 2**21
@@ -86,6 +87,8 @@ def is_shared(tensor: torch.Tensor) -> bool:
 
 def is_small(tensor: torch.Tensor) -> bool:
     n_elements = tensor.untyped_storage().nbytes() // tensor.element_size()
+    if isinstance(n_elements, Varying) or isinstance(tensor.numel(), Varying):
+        return False
     limit = MOST_FLOATS if tensor.is_floating_point() and on_device(tensor) else MOST_INTEGERS
     return max(n_elements, tensor.numel()) <= limit
 

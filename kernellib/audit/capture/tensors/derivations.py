@@ -15,6 +15,7 @@ from kernellib.audit.capture.tensors import contents, layouts
 from kernellib.audit.capture.tensors.bounds import BOOLEAN, Bounds, constant
 from kernellib.audit.capture.tensors.derivation_rules import ARITHMETIC, CASTS, RULES, Elements, truth
 from kernellib.audit.model.derivations import Derivation, Draw, draws_in
+from kernellib.audit.model.ranges.varying import Varying
 from kernellib.audit.model.records import Launch
 
 # A longer history is dropped, and the tensor then counts as a draw of its own, within its bounds.
@@ -78,9 +79,13 @@ def _is_integer(number: Any, name: str) -> bool:
 
 def _can_follow(tensor: torch.Tensor) -> bool:
     """Memory that other code has may change at any time."""
-    if tensor.dtype not in contents.INTEGERS or any(type(size) is not int for size in tensor.shape):
+    if tensor.dtype not in contents.INTEGERS:
         return False
     state = contents.state_of(tensor)
+    ends = (state.bounds.low, state.bounds.high, state.bounds.step) if state.bounds else ()
+    numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes(), *ends)
+    if any(isinstance(number, Varying) for number in numbers):
+        return False
     return not (state.is_exported or state.n_addresses_out or (contents.is_shared(tensor) and not state.exact))
 
 
