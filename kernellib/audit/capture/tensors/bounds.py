@@ -61,7 +61,9 @@ def constant(value: int) -> Bounds:
 def _of(value: Any) -> Result:
     if isinstance(value, Operand):
         return value.bounds
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+    if isinstance(value, int):
+        return constant(+value)
+    if isinstance(value, float) and value.is_integer():
         return constant(int(value))
     return None
 
