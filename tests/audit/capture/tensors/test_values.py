@@ -218,7 +218,7 @@ def test_the_sample_of_a_choice_reaches_the_top_of_its_range(run_case):
 
 
 def test_a_range_that_is_only_a_bound_gives_no_false_fault(run_case):
-    run = run_case(lambda: gathered((x := draw("cuda")) - x, 1), "undecided")
+    run = run_case(lambda: gathered((x := draw("cuda").sort().values) - x.sort().values, 1), "undecided")
     assert "One sample" in run.ending.notes[0]
 
 
