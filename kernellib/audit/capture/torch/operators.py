@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernellib.audit.capture import frames, recording
 from kernellib.audit.capture.recording import RandomInput
-from kernellib.audit.capture.tensors import contents, escapes, host_reads, masks, written
+from kernellib.audit.capture.tensors import contents, derivations, escapes, host_reads, masks, written
 from kernellib.audit.capture.tensors.bounds import RULES, Bounds, Operand, constant
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.model.cells import short_place
@@ -57,7 +57,8 @@ def run_operator(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
     narrowed = masks.narrowed(name, args)
     if name in ("index", "index_put"):
         args = _without_masks(name, args)
-    result = _Call(op, name, args, {key: value for key, value in kwargs.items() if key != "pin_memory"}, narrowed).run()
+    call = _Call(op, name, args, {key: value for key, value in kwargs.items() if key != "pin_memory"}, narrowed)
+    result = derivations.follow(op, name, args, kwargs, call.run)
     if not op._schema.is_mutable:
         masks.remember(name, args, result)
     return result
