@@ -15,6 +15,7 @@ from kernellib.audit.analysis.symbolic.expression import THREAD, Atom, Expr, con
 from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, less
 from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.checks.subject import View
+from kernellib.audit.model.ranges.varying import bounds_of
 from kernellib.audit.model.regions import Touched
 from kernellib.audit.model.written import Written
 
@@ -37,7 +38,8 @@ class Memory:
 
     @property
     def nbytes(self) -> int:
-        return self.accesses[0].tensor.storage.nbytes
+        """Where the launch stands for many sizes, the most that it can be."""
+        return bounds_of(self.accesses[0].tensor.storage.nbytes).high
 
     @cached_property
     def turns(self) -> dict[MemoryAccess, int]:
