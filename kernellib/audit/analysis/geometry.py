@@ -3,6 +3,7 @@
 from kernellib.audit.analysis.symbolic.arithmetic import modulo
 from kernellib.audit.analysis.symbolic.expression import FALSE, Expr
 from kernellib.audit.analysis.symbolic.logic import any_of, at_least, less
+from kernellib.audit.analysis.symbolic.sizes import as_expression
 from kernellib.audit.model.records import TensorArgument
 
 
@@ -43,4 +44,4 @@ def in_a_gap(offset: Expr, nbytes: Expr, tensor: TensorArgument) -> Expr:
 
 def ways_out(offset: Expr, nbytes: Expr, extent: tuple[int, int]) -> tuple[Expr, Expr]:
     """The conditions that an access ends after the extent, and that it starts before it."""
-    return at_least(offset + nbytes, extent[1] + 1), less(offset, extent[0])
+    return at_least(offset + nbytes, as_expression(extent[1]) + 1), less(offset, extent[0])

@@ -1,6 +1,5 @@
 """The grid, the cluster and the block are ones that a GPU can launch."""
 
-import ctypes
 import math
 from collections.abc import Iterator, Sequence
 
@@ -45,7 +44,7 @@ def _grid_axes(launch: Launch) -> Problems:
 def _grid_product(launch: Launch) -> Problems:
     """Triton's launcher multiplies the axes in a C `int`, and launches only if the product is positive."""
     n_programs = math.prod(launch.grid) // math.prod(launch.cluster)
-    if launch.launcher == "triton" and ctypes.c_int32(n_programs).value <= 0:
+    if launch.launcher == "triton" and n_programs >= 2**31 and not 0 < n_programs % 2**32 < 2**31:
         message = f"The grid has {n_programs:,} programs. Triton counts them in int32, and silently launches nothing."
         yield message, "Give each program more work, so that there are fewer than 2,147,483,648."
 

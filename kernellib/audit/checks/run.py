@@ -24,6 +24,7 @@ from kernellib.audit.checks import (
     overflow,
     races,
     shared_bounds,
+    sized_storages,
     uninitialised,
     unsupported,
     warnings,
@@ -31,6 +32,8 @@ from kernellib.audit.checks import (
 from kernellib.audit.checks.obligations import Checks, Prover
 from kernellib.audit.checks.subject import Remark, Subject, View
 from kernellib.audit.model.findings import Assumption, Finding, Gap, LaunchResult
+from kernellib.audit.model.ranges.launches import RangedLaunch
+from kernellib.audit.model.ranges.parts import NeedsOneSize
 from kernellib.audit.model.records import Launch
 from kernellib.audit.model.verdict import CHECKS, Check
 from kernellib.audit.ptx.flow import UnstructuredFlowError
@@ -101,6 +104,8 @@ def _analyse(launch: Launch, checks: Checks, so_far: LaunchResult, deadline: flo
             result = _with_remarks(result, name, check, subject)
     if "uninitialised" not in result.skipped:
         result = replace(result, writes=uninitialised.with_written_bytes(view, result.writes))
+        if isinstance(launch, RangedLaunch):
+            result = sized_storages.revised(view, result)
     return result
 
 
@@ -115,6 +120,8 @@ def _with_remarks(
                 break
     except TimeoutError:
         remarks.append(gap(subject.launch, None, "the time limit ran out"))
+    except NeedsOneSize:
+        remarks.append(gap(subject.launch, None, "the check needs the size as a plain number"))
     except TooComplexError:
         remarks.append(gap(subject.launch, None, "an address is too complex to be compared with another"))
     findings = [*result.findings, *(it for it in remarks if isinstance(it, Finding))]

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernellib.audit.model.findings import Assumption, Finding, Gap, Headroom
+from kernellib.audit.model.ranges.proofs import RangeProof
 from kernellib.audit.model.runs import Outcome, Run
 from kernellib.audit.model.verdict import Check, Status, Verdict
 
 
 @dataclass(frozen=True)
 class Search:
-    """`tried` has the outcome at each size that was run, in order. Nothing is claimed of the others."""
+    """`tried` has the outcome at each size that was run, in order. Only `proof` speaks of the others."""
 
     name: str
     sizes: range
@@ -19,13 +20,14 @@ class Search:
     complete: bool
     # At each size, the offset of every tensor's last element, by kernel and tensor.
     last_offsets: dict[int, dict[tuple[str, str], int]] = field(default_factory=dict, repr=False)
+    proof: RangeProof = field(default_factory=RangeProof, repr=False)
 
     @property
     def proved(self) -> bool:
         """Whether every size in the range, or every size below the first failing one, is proved."""
         # A range may be huge, but this ends at the first size that was not tried.
         outcomes = (self.tried.get(size) for size in self.sizes)
-        return next((outcome for outcome in outcomes if outcome != "clean"), "fault") == "fault"
+        return self.proof.is_whole or next((outcome for outcome in outcomes if outcome != "clean"), "fault") == "fault"
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kernellib.audit.model.findings import Assumption, Finding, Gap, LaunchResult
+from kernellib.audit.model.ranges.fingerprints import Fingerprint
 from kernellib.audit.model.records import Launch, SourceLine
 from kernellib.audit.model.verdict import Check, Status, Verdict, all_proved, combined, verdict_of
 
@@ -45,6 +46,7 @@ class Audited:
     excerpts: Excerpts
     # Kept where there is a fault to trace, or on request.
     launch: Launch | None
+    fingerprint: Fingerprint
     # The offset of each tensor's last element.
     last_offsets: dict[str, int] = field(default_factory=dict)
     # The integers that its code and arguments show, from which the search takes sizes to try.

@@ -9,6 +9,7 @@ from pathlib import Path
 from kernellib.audit.model.cells import place_in_cell
 from kernellib.audit.model.findings import Finding, Gap, RacingAccess, Witness
 from kernellib.audit.model.numerals import size_in_words
+from kernellib.audit.model.ranges.proofs import RangeProof
 from kernellib.audit.model.records import SourceLine
 from kernellib.audit.model.results import Result, Search
 from kernellib.audit.model.runs import Outcome, Run
@@ -97,7 +98,9 @@ def _headline(report: Result) -> str:
     if report.first_failing is None:
         where, n_clean = f"{search.name}={spell(search.sizes)}{given}", list(search.tried.values()).count("clean")
         if search.proved:
-            return f"{report.case} is proved at every size in {where}."
+            first, last, step = search.sizes[0], search.sizes[-1], search.sizes.step
+            sizes = f"from {first:,} to {last:,} of {search.name}" + f", in steps of {step:,}" * (step > 1)
+            return f"{report.case} is proved for every size {sizes}{given}."
         rest = ["The others were not tried."] if len(search.tried) < len(search.sizes) else []
         if n_idle := len(search.tried) - n_clean:
             rest.insert(0, f"It launches nothing at {_count(n_idle, 'size')}.")
@@ -207,10 +210,23 @@ def _summary(report: Result, run: Run) -> list[Row]:
         listing = ", ".join(name if times == 1 else f"{name} ({times:,} times)" for name, times in kernels.items())
         rows.append(("audited", f"{listing}, for {report.arch}, in {report.seconds:.1f} s"))
     if search := report.search:
-        untried = "; nothing is claimed of the others" * (len(search.tried) < len(search.sizes))
+        is_sampled = len(search.tried) < len(search.sizes) and not search.proof.checks
+        untried = "; nothing is claimed of the others" * is_sampled
         sizes = f"{_count(len(search.sizes), 'size')} in {search.name}={spell(search.sizes)}"
         rows.append(("tried", f"{len(search.tried):,} of the {sizes}{untried}"))
+        rows += _range_rows(search.proof, "every smaller size" if report.first_failing else "every size")
     return [("note", note) for note in report.notes] + rows
+
+
+def _range_rows(proof: RangeProof, sizes: str) -> list[Row]:
+    rows = []
+    if proof.checks:
+        checks = "every check holds" if proof.is_whole else f"{', '.join(proof.checks)} hold"
+        rows.append(("range", f"{checks} for {sizes}, by a proof in {_count(proof.n_parts, 'part')}"))
+    if proof.gap is not None and not proof.is_whole:
+        place, scope = _place(proof.gap.file, proof.gap.line), "the other checks" if proof.checks else "the whole range"
+        rows.append(("sampled", f"the proof of {scope} ended{f' at {place}' * bool(place)}: {proof.gap.reason}"))
+    return rows
 
 
 def _sizes_by_outcome(search: Search) -> list[Row]:

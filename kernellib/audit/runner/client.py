@@ -17,6 +17,7 @@ from kernellib.audit.capture import inputs
 from kernellib.audit.model.devices import Device
 from kernellib.audit.model.errors import UsageError
 from kernellib.audit.model.findings import Gap
+from kernellib.audit.model.ranges.proofs import PartProof, PartRequest
 from kernellib.audit.model.runs import OUT_OF_TIME, Audited, Ending, Request, Run
 from kernellib.audit.runner import pool
 from kernellib.audit.runner.cases import Case
@@ -95,6 +96,16 @@ class Worker:
             self._relay(output)
             ending = Ending(error=self._obituary(), final=True)
         return Run(request.sizes, tuple(launches), ending or Ending((Gap("", "", 0, OUT_OF_TIME),), final=True))
+
+    def prove_part(self, request: PartRequest) -> PartProof:
+        """The worker answers by the deadline, whatever becomes of the process in which it makes the proof."""
+        with contextlib.suppress(EOFError, ConnectionError):
+            self._connection.send(request)
+            while not self._connection.poll(_POLL_SECONDS):
+                if self._stop.is_set():
+                    raise StoppedError
+            return self._connection.recv()
+        return PartProof(gap=Gap("", "", 0, "the process that runs the case has ended"))
 
     def inputs(self) -> inputs.Inputs:
         """What the worker has read so far, if it was started with `record_inputs`."""

@@ -10,7 +10,9 @@ from typing import Any
 from kernellib.audit.capture.inputs import Inputs
 from kernellib.audit.model.devices import DEVICES
 from kernellib.audit.model.options import Options
+from kernellib.audit.model.ranges.proofs import PartProof, PartRequest
 from kernellib.audit.model.runs import Request, Run
+from kernellib.audit.model.verdict import Check
 from kernellib.audit.runner.cases import Case
 from kernellib.audit.runner.client import Output, Worker, start_worker
 
@@ -20,6 +22,8 @@ _SHARE_IF_QUICK, SHARE_OTHERWISE = 1 / 20, 1 / 4
 _SHARE_FOR_THOROUGHNESS = 1 / 6
 # Once a search has spent this long on autotuned sizes, it audits every configuration only where it must.
 _SECONDS_FOR_CONFIGS, _SHARE_FOR_CONFIGS = 30, 1 / 30
+# The proof of a whole range gets the first share. It leaves the second for the runs that confirm what it finds.
+_SHARE_FOR_THE_RANGE, _SHARE_KEPT_BACK = 1 / 4, 1 / 3
 _LONGEST_TIMEOUT = 1e6
 
 
@@ -32,6 +36,8 @@ class Session:
         self._seconds_for_configs = max(_SECONDS_FOR_CONFIGS, self._timeout * _SHARE_FOR_CONFIGS)
         self._deadline = time.monotonic() + self._timeout
         self._first_run_ended = self._deadline
+        self._seconds_for_the_range = self._timeout * _SHARE_FOR_THE_RANGE
+        self._deadline_for_the_range = self._deadline - self._timeout * _SHARE_KEPT_BACK
         self.hurried = False
 
     def run(
@@ -53,6 +59,17 @@ class Session:
             self._seconds_for_configs -= time.monotonic() - start
         self._first_run_ended = min(self._first_run_ended, time.monotonic())
         return replace(run, ending=self.options.advice.added_to(run.ending))
+
+    def prove_part(self, sizes: dict[str, Any], name: str, searched: range, skip: tuple[Check, ...]) -> PartProof:
+        start = time.monotonic()
+        deadline = min(start + self._seconds_for_the_range, self._deadline_for_the_range)
+        request = PartRequest(sizes, name, searched, deadline, self._timeout * _SHARE_IF_QUICK, skip)
+        proof = self._worker.prove_part(request)
+        self._seconds_for_the_range -= time.monotonic() - start
+        return proof
+
+    def has_time_for_the_range(self) -> bool:
+        return self._seconds_for_the_range > 0 and time.monotonic() < self._deadline_for_the_range
 
     def inputs(self) -> Inputs:
         return self._worker.inputs()

@@ -8,17 +8,21 @@ import traceback
 from collections.abc import Iterable, Sequence
 from multiprocessing.connection import Connection
 from types import FrameType
+from typing import Any
 
 from kernellib.audit.analysis.geometry import view_extent
 from kernellib.audit.capture import frames, mocks, numbers, recording
 from kernellib.audit.capture.recording import Captured, Recording
 from kernellib.audit.model.errors import UsageError
 from kernellib.audit.model.findings import Gap, Write
+from kernellib.audit.model.ranges.fingerprints import fingerprint
+from kernellib.audit.model.ranges.proofs import PartRequest
 from kernellib.audit.model.records import SourceLine
 from kernellib.audit.model.runs import OUT_OF_TIME, OUT_OF_TIME_FOR_CONFIGS, Audited, Ending, Excerpts, Request
 from kernellib.audit.runner import cases, exit_handlers, threads
 from kernellib.audit.runner.both_ways import BothWays
 from kernellib.audit.runner.judging import Judge
+from kernellib.audit.runner.parts import prove_part
 
 _LINES_BEFORE, _LINES_AFTER = 2, 1
 # Time to say where the case is, before the caller kills this process.
@@ -31,7 +35,11 @@ def serve(connection: Connection) -> None:
     exit_handlers.track()
     server = _Server(connection, *connection.recv())
     while True:
-        server.answer(connection.recv())
+        request = connection.recv()
+        if isinstance(request, PartRequest):
+            connection.send(prove_part(request, server.call, server.all_configs))
+        else:
+            server.answer(request)
 
 
 class _Server:
@@ -54,7 +62,7 @@ class _Server:
         error = None
         try:
             with recording.recorded(run):
-                both_ways.call(lambda: self._call(request))
+                both_ways.call(lambda: self.call(request.sizes))
         except UsageError as mistake:
             self._send(mistake)
             return
@@ -63,14 +71,14 @@ class _Server:
         signal.setitimer(signal.ITIMER_REAL, 0)
         self._send(ending_of(run, error, final=self.function is None))
 
-    def _call(self, request: Request) -> None:
+    def call(self, sizes: dict[str, Any]) -> None:
         mocks.reseed()
         if self.function is None:
             self.function = self.case.load()
             mocks.reseed()
-        cases.check_sizes(self.case, self.function, request.sizes)
+        cases.check_sizes(self.case, self.function, sizes)
         with mocks.noting_other_generators(), exit_handlers.called_afterwards():
-            cases.call(self.function, request.sizes)
+            cases.call(self.function, sizes)
             threads.wait_for_the_rest()
 
     def _on_launch(self, captured: Captured, judge: Judge, request: Request, both_ways: BothWays) -> Sequence[Write]:
@@ -108,7 +116,8 @@ def audit_launch(captured: Captured, judge: Judge, keep: bool = False) -> Audite
     nbytes = sum({tensor.storage.address: tensor.storage.nbytes for tensor in launch.tensors}.values())
     last = {tensor.name: view_extent(tensor)[1] // tensor.itemsize - 1 for tensor in launch.tensors}
     excerpts, shown = _excerpts(places), numbers.shown_by(launch)
-    return Audited(result, launch.grid, nbytes, captured.variant, captured.config, seconds, excerpts, kept, last, shown)
+    variant, config, prints = captured.variant, captured.config, fingerprint(launch)
+    return Audited(result, launch.grid, nbytes, variant, config, seconds, excerpts, kept, prints, last, shown)
 
 
 def ending_of(run: Recording, error: str | None = None, final: bool = False) -> Ending:

@@ -4,9 +4,11 @@ import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from kernellib.audit.model.errors import UsageError
+from kernellib.audit.model.ranges.proofs import RangeProof
 from kernellib.audit.model.results import Search
 from kernellib.audit.model.runs import Run
 from kernellib.audit.model.sizes import ranged_size, spell_all
@@ -14,6 +16,7 @@ from kernellib.audit.runner.session import Session
 from kernellib.audit.search.autotuning import failing_configs, key_sizes
 from kernellib.audit.search.memory_limit import last_fitting_place
 from kernellib.audit.search.sampling import Answer, search
+from kernellib.audit.search.whole_range import WholeRange
 
 
 class _WorkerEndedError(Exception):
@@ -66,6 +69,8 @@ def run_case(
     with contextlib.suppress(_WorkerEndedError):
         driver.limit_to_memory()
         driver.search_every_config(each_kernel)
+        while not driver.prove_the_range():
+            driver.search_every_config(each_kernel)
     return driver.result(complete_runs_only=True)
 
 
@@ -91,6 +96,8 @@ class _Driver:
         # The configurations that are known to fail, and for each size those that were known when it was run.
         self._failing_configs: frozenset[str] = frozenset()
         self._configs_at: dict[int, frozenset[str]] = {}
+        self._whole_range = WholeRange(session, sizes, name, self._runs, partial(self._run_at, every_config=True))
+        self._proof = RangeProof()
 
     def result(self, complete_runs_only: bool = False) -> Runs:
         runs = {
@@ -109,8 +116,8 @@ class _Driver:
         tried = {size: run.outcome for size, run in runs.items()}
         complete = not any(run.ending.final for run in runs.values())
         offsets = {size: run.last_offsets for size, run in runs.items()}
-        searched = Search(self._name, self._range, tried, complete, offsets)
-        return Runs(tuple(runs.values()), searched, self._session.hurried)
+        searched = Search(self._name, self._range, tried, complete, offsets, self._proof)
+        return Runs(tuple(runs.values()), searched, self._session.hurried and not self._proof.is_whole)
 
     def limit_to_memory(self) -> None:
         def peak_bytes(place: int) -> int:
@@ -137,6 +144,13 @@ class _Driver:
                 self._run_at(size, every_config=True)
             self._failing_configs |= failing_configs(self.result().runs)
             search_once()
+
+    def prove_the_range(self) -> bool:
+        """Returns False if the attempt has found a fault below the first that was known."""
+        failing = [size for size, run in self._runs.items() if run.faulty_kernels and size in self._range]
+        proof = self._whole_range.prove(self._range[: self._range.index(min(failing))] if failing else self._range)
+        self._proof = proof or RangeProof()
+        return proof is not None
 
     def _search_whole_case(self) -> None:
         failing = [size for size in self._first_failing().values() if size is not None]

@@ -8,6 +8,8 @@ from kernellib.audit.analysis.execution.results import Execution, Obstacle
 from kernellib.audit.analysis.execution.state import Options, State
 from kernellib.audit.analysis.symbolic import words
 from kernellib.audit.analysis.symbolic.expression import TRUE
+from kernellib.audit.analysis.symbolic.sizes import SizeFacts
+from kernellib.audit.model.ranges.launches import RangedLaunch
 from kernellib.audit.model.records import Launch
 from kernellib.audit.ptx import isa, parse
 from kernellib.audit.ptx.flow import control_flow
@@ -21,6 +23,7 @@ def execute(launch: Launch, options: Options, deadline: float) -> Execution:
     """Must run inside an `expression_pool`. Raises `TimeoutError` after the deadline."""
     module = parse(launch.ptx)
     kernel = inline_calls(module, module.entry(launch.entry or launch.kernel))
+    facts = SizeFacts(launch) if isinstance(launch, RangedLaunch) else {}
     constants = LaunchConstants(launch, module, kernel)
     if options.instrumented:
         constants.checks_shared_memory |= options.for_uses
@@ -29,12 +32,13 @@ def execute(launch: Launch, options: Options, deadline: float) -> Execution:
     flow = control_flow(kernel)
     slice_ = address_slice(flow, options.followed_stores, options.follows_floats)
     state = State(module, constants, flow, slice_, options, deadline)
+    state.result.facts = facts
     state.causes = causes_in(launch.ttir) if launch.ttir else None
     if problem := isa.unsupported_directive(module, kernel):
         state.result.obstacles.append(Obstacle(None, TRUE, problem, may_write=True))
     words.take_intended_wraps()
     words.take_viewed_widths()
-    run_body(state, flow.body, Edge(EVERYWHERE, {}), TRUE)
+    run_body(state, flow.body, Edge(EVERYWHERE, {}), constants.is_launched)
     state.result.reread = state.global_memory.reread
     state.result.folded_away = narrow_words.folded_away(state)
     if options.followed_stores:

@@ -5,8 +5,10 @@ import re
 
 from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
 from kernellib.audit.analysis.symbolic.expression import ZERO, Expr, constant, make, symbol, table, trailing_zeros
-from kernellib.audit.analysis.symbolic.logic import nonnegative, select
+from kernellib.audit.analysis.symbolic.logic import all_of, less, nonnegative, select
+from kernellib.audit.analysis.symbolic.sizes import as_expression
 from kernellib.audit.analysis.symbolic.words import Word
+from kernellib.audit.model.ranges.launches import VaryingParameter
 from kernellib.audit.model.records import Launch, Storage, TensorArgument, TensorMap
 from kernellib.audit.ptx.isa import LIBDEVICE_TABLES
 from kernellib.audit.ptx.syntax import Function, Module, PtxError, Variable
@@ -87,10 +89,13 @@ class LaunchConstants:
         # The shared memory that Triton's compiler manages is trusted.
         self.checks_shared_memory = not launch.compiler_manages_shared_memory
         self.thread = table(range(self.n_threads))
+        self._grid = tuple(map(as_expression, launch.grid))
         self.programs = tuple(
-            symbol(f"program.{axis}", 0, size - 1).expr if size > 1 else ZERO
-            for axis, size in zip("xyz", launch.grid, strict=True)
+            symbol(f"program.{axis}", 0, size.high - 1).expr if size.high > 1 else ZERO
+            for axis, size in zip("xyz", self._grid, strict=True)
         )
+        # True unless the grid depends on a searched size.
+        self.is_launched = all_of(map(less, self.programs, self._grid))
         self.special_registers = self._special_registers()
         self.names: dict[str, Expr] = {}
         # By their addresses. All the arrays of unknown size are the launch's dynamic shared memory.
@@ -121,7 +126,7 @@ class LaunchConstants:
             registers[f"%tid.{axis}"] = table([thread // stride % launch.block[i] for thread in threads])
             registers[f"%ntid.{axis}"] = constant(launch.block[i])
             registers[f"%ctaid.{axis}"] = self.programs[i]
-            registers[f"%nctaid.{axis}"] = constant(launch.grid[i])
+            registers[f"%nctaid.{axis}"] = self._grid[i]
         registers.update(self._cluster_registers())
         return registers
 
@@ -129,7 +134,7 @@ class LaunchConstants:
         cluster, rank, registers = self._launch.cluster, ZERO, {}
         for i, axis in enumerate("xyz"):
             registers[f"%clusterid.{axis}"] = divide(self.programs[i], cluster[i])
-            registers[f"%nclusterid.{axis}"] = constant(self._launch.grid[i] // cluster[i])
+            registers[f"%nclusterid.{axis}"] = divide(self._grid[i], cluster[i])
             registers[f"%cluster_ctaid.{axis}"] = modulo(self.programs[i], cluster[i])
             registers[f"%cluster_nctaid.{axis}"] = constant(cluster[i])
             rank += modulo(self.programs[i], cluster[i]) * math.prod(cluster[:i])
@@ -144,6 +149,8 @@ class LaunchConstants:
         index = slot - self._first_parameter
         if not address.is_constant or not 0 <= index < len(self._launch.parameters):
             return None
+        if isinstance(parameter := self._launch.parameters[index], VaryingParameter):
+            return as_expression(parameter.number) if offset == 0 else None
         data = self._launch.parameters[index][offset : offset + word.bits // 8]
         if len(data) * 8 != word.bits:
             return None

@@ -8,11 +8,12 @@ from kernellib.audit.analysis.explain import blame, source_text
 from kernellib.audit.analysis.geometry import storage_extent
 from kernellib.audit.analysis.proof.replay import Replay
 from kernellib.audit.analysis.proof.solver import Answer, is_unbounded
-from kernellib.audit.analysis.symbolic import words
+from kernellib.audit.analysis.symbolic import sizes, words
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr
 from kernellib.audit.model.cells import short_place
 from kernellib.audit.model.findings import Finding, Gap, Iteration, Kind, Landing, LoadedValue, Witness
 from kernellib.audit.model.numerals import size_in_words
+from kernellib.audit.model.ranges.launches import RangedLaunch, SuspectSize
 from kernellib.audit.model.records import Launch, SourceLine
 from kernellib.audit.ptx.slicing import is_float_arithmetic
 from kernellib.audit.ptx.syntax import Instruction, Location
@@ -74,7 +75,7 @@ class Explainer:
         """Whether the counterexample uses what an earlier load found outside its tensor, which could be anything."""
         for step, read in blame.reads((access.address, *access.controls), replay):
             start, end = storage_extent(read.tensor)
-            if not start <= replay.machine(step.translate(read.offset)) < end:
+            if not start <= replay.machine(step.translate(read.offset)) < replay.machine(sizes.as_expression(end)):
                 return True
         return False
 
@@ -145,6 +146,11 @@ class Explainer:
             advice="Unless it is unsigned in the source, widen it to int64: another compiler may read it as negative.",
         )
 
+    def _refer_to_one_size(self, replay: Replay) -> None:
+        """A launch that stands for many sizes has no findings of its own."""
+        if isinstance(self._launch, RangedLaunch):
+            raise SuspectSize(replay.machine(sizes.size()))
+
     def _blamed(self, finding: Finding, overflow: blame.Overflow | None, effect: str) -> Finding:
         if overflow is None:
             return replace(finding, message=f"Integer arithmetic wraps, so {effect}.", advice="Widen it to int64.")
@@ -180,6 +186,7 @@ class Explainer:
         return f"{advice} A cast of its result comes too late."
 
     def _landing(self, access: MemoryAccess, replay: Replay) -> Landing:
+        self._refer_to_one_size(replay)
         tensor, offset = access.tensor, replay.machine(access.offset)
         (start, end), nbytes = storage_extent(tensor), max(replay.machine(access.nbytes), 1)
         intended = replay.intended(access.offset)
@@ -197,6 +204,7 @@ class Explainer:
         )
 
     def witness(self, replay: Replay, passes: tuple[Pass, ...], roots: Sequence[Value]) -> Witness:
+        self._refer_to_one_size(replay)
         x, y, z = (replay.machine(program) for program in self._programs)
         width, height, _ = self._launch.block
         thread = (replay.thread % width, replay.thread // width % height, replay.thread // (width * height))

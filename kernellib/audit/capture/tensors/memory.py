@@ -15,6 +15,7 @@ from kernellib.audit.capture.tensors.bounds import Bounds, hull
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.capture.tensors.names import choose_names, variable_names
 from kernellib.audit.model.findings import Write
+from kernellib.audit.model.ranges.varying import bounds_of
 from kernellib.audit.model.records import Storage, TensorArgument, ValueRange
 
 # Wider than any wrapped 32-bit offset reaches, so that a stray address never lands in a neighbour.
@@ -52,7 +53,7 @@ def storage_address(storage: torch.UntypedStorage, dtype: torch.dtype = torch.ui
     global _next_address
     if storage not in _allocations:
         _allocations[storage] = _Allocation(_next_address, dtype, {})
-        _next_address += (storage.nbytes() // _SPACING + 2) * _SPACING
+        _next_address += (bounds_of(storage.nbytes()).high // _SPACING + 2) * _SPACING
     return _allocations[storage].address
 
 

@@ -16,7 +16,7 @@ _FIRST_ADDRESS = 2**46
 
 
 class Fingerprint(NamedTuple):
-    """A launch's code; then its grid, the sizes of its storages, and its arguments, with None for those not compared."""
+    """`numbers` are the grid, the sizes of the storages and the arguments, with None for those not compared."""
 
     code: int
     numbers: tuple[int | None, ...]
