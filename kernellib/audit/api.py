@@ -21,6 +21,7 @@ from kernellib.audit.model.devices import DEVICES
 from kernellib.audit.model.errors import CaseError, UsageError, similar_file, suggestion
 from kernellib.audit.model.findings import Finding, Gap, LaneTrace
 from kernellib.audit.model.numerals import two_readings_of_a_dot
+from kernellib.audit.model.operators import declare_operator
 from kernellib.audit.model.options import DEFAULT_ARCH, DEFAULT_TIMEOUT, Options, checks_to_skip
 from kernellib.audit.model.records import Launch, SourceLine
 from kernellib.audit.model.runs import Run
@@ -69,6 +70,7 @@ __all__ = [
     "combined",
     "cpu_seconds",
     "cuda_kernel",
+    "declare_operator",
     "end_idle_processes",
     "find_case",
     "launches",

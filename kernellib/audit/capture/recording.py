@@ -11,6 +11,7 @@ from kernellib.audit.capture import bytecode, patches
 from kernellib.audit.capture.bytecode import Check
 from kernellib.audit.capture.frames import user_frame, user_line
 from kernellib.audit.model.findings import Gap, Write
+from kernellib.audit.model.operators import PassedOver
 from kernellib.audit.model.records import Launch, SourceLine
 
 FOREIGN = "A tensor is handed to another GPU library, whose launches the auditor cannot see."
@@ -90,6 +91,7 @@ class Recording:
     autotune_candidates: dict[tuple[Any, ...], list[Any]] = field(default_factory=dict)
     gaps: list[Gap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    passed_over: list[PassedOver] = field(default_factory=list)
     inputs_read: list[RandomInput] = field(default_factory=list)
     handovers: list[Handover] = field(default_factory=list)
     # The first answers that this call of the case must give, or None in code that cannot be called again.

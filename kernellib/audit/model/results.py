@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernellib.audit.model.findings import Assumption, Finding, Gap, Headroom
+from kernellib.audit.model.operators import PassedOver
 from kernellib.audit.model.ranges.proofs import RangeProof
 from kernellib.audit.model.runs import Outcome, Run
 from kernellib.audit.model.verdict import Check, Status, Verdict
@@ -52,6 +53,8 @@ class Result:
     # The checks cover `sizes` and every size without a fault. The assumptions cover every size that was run.
     checks: dict[Check, Status] = field(default_factory=dict)
     assumptions: tuple[Assumption, ...] = ()
+    # The precompiled operators that were called at any size that was run.
+    passed_over: tuple[PassedOver, ...] = ()
 
     @property
     def faults(self) -> tuple[Finding, ...]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kernellib.audit.model.findings import Assumption, Finding, Gap, LaunchResult
+from kernellib.audit.model.operators import PassedOver
 from kernellib.audit.model.ranges.fingerprints import Fingerprint
 from kernellib.audit.model.records import Launch, SourceLine
 from kernellib.audit.model.verdict import Check, Status, Verdict, all_proved, combined, verdict_of
@@ -63,6 +64,7 @@ class Ending:
     final: bool = False
     # The most that the tensors made in this run would take on a card at one time.
     peak_bytes: int = 0
+    passed_over: tuple[PassedOver, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ def _scope(report: Result) -> list[Row]:
         by_status.setdefault(status, []).append(check)
     checks = "; ".join(f"{status}: {', '.join(names)}" for status, names in by_status.items())
     assumed = (f"{_place(it.file, it.line)}: {it.statement}" for it in report.assumptions)
-    return [("checks", checks), *_configs(report._run), *(("assumes", text) for text in dict.fromkeys(assumed))]
+    rows = [("checks", checks), *_configs(report._run), *(("assumes", text) for text in dict.fromkeys(assumed))]
+    return rows + [("passed over", f"{_place(it.file, it.line)}: {it.description}") for it in report.passed_over]
 
 
 def _configs(run: Run) -> list[Row]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from kernellib.audit.model.errors import UsageError
 from kernellib.audit.model.findings import Finding, Gap, LaneTrace
+from kernellib.audit.model.operators import PassedOver
 from kernellib.audit.model.results import Result, Search
 from kernellib.audit.model.runs import Run
 from kernellib.audit.model.verdict import combined
@@ -85,6 +86,15 @@ def make_report(case: str, arch: str, shown: Run, runs: list[Run], search: Searc
         search=search,
         seconds=seconds,
         _run=shown,
+        passed_over=_passed_over([shown, *runs]),
         checks=combined([run.checks for run in (shown, *passed)], complete=True),
         assumptions=tuple(dict.fromkeys(it for run in (shown, *runs) for it in run.assumptions)),
     )
+
+
+def _passed_over(runs: list[Run]) -> tuple[PassedOver, ...]:
+    """A declared range may depend on the size, so each call is listed as the first of these runs made it."""
+    by_call: dict[tuple[str, str, int], PassedOver] = {}
+    for call in (it for run in runs for it in run.ending.passed_over):
+        by_call.setdefault((call.operator, call.file, call.line), call)
+    return tuple(by_call.values())

@@ -17,6 +17,7 @@ def as_data(report: Result) -> dict[str, Any]:
         "verdict": report.verdict,
         "checks": report.checks,
         "assumptions": [asdict(it) for it in report.assumptions],
+        "passed_over": [asdict(it) for it in report.passed_over],
         "first_failing": report.first_failing,
         "case": report.case,
         "sizes": report.sizes,

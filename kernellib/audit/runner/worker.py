@@ -122,7 +122,7 @@ def audit_launch(captured: Captured, judge: Judge, keep: bool = False) -> Audite
 
 def ending_of(run: Recording, error: str | None = None, final: bool = False) -> Ending:
     excerpts = _excerpts(SourceLine(gap.file, gap.line) for gap in run.gaps)
-    return Ending(tuple(run.gaps), tuple(run.notes), excerpts, error, final, run.peak_bytes)
+    return Ending(tuple(run.gaps), tuple(run.notes), excerpts, error, final, run.peak_bytes, tuple(run.passed_over))
 
 
 def _traceback_of(error: BaseException) -> str:
