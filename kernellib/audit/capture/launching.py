@@ -7,7 +7,7 @@ from functools import partial
 
 from kernellib.audit.capture import recording
 from kernellib.audit.capture.recording import Captured
-from kernellib.audit.capture.tensors import memory
+from kernellib.audit.capture.tensors import derivations, memory
 from kernellib.audit.model.findings import Write
 from kernellib.audit.model.records import Launch
 
@@ -29,4 +29,5 @@ def _capture(
     on_sample = replace(launch, tensors=sampled) if sampled else None
     distinct = not cautious and memory.has_no_repeats(tensors)
     fallback = partial(_capture, launch, tensors, variant, config) if distinct else None
-    return Captured(replace(launch, tensors=declared), on_sample, variant, config, fallback)
+    launch = replace(launch, tensors=declared)
+    return Captured(launch, on_sample, variant, config, fallback, partial(derivations.added_to, launch, tensors))

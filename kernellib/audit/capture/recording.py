@@ -75,6 +75,8 @@ class Captured:
     config: str | None
     # A permutation has no duplicates. If a counterexample needs one, this retries with the range as a bound only.
     cautious: Callable[[], "Captured"] | None = None
+    # The same launch with the derivations of its tensors, or None if they tell no more than the ranges.
+    derived: Callable[[], Launch | None] = lambda: None
 
 
 @dataclass

@@ -39,6 +39,11 @@ class Judge:
         result = _with_inputs(self._analyse(captured.launch), captured.launch)
         if captured.cautious is not None and any(map(_repeats_a_value, result.findings)):
             return self.judge(captured.cautious())
+        # Ranges settle most launches, and sooner than the relations between tensors would.
+        if result.verdict == "undecided" and (derived := captured.derived()) is not None:
+            related = _with_inputs(self._analyse(derived), derived)
+            if related.verdict != "undecided":
+                return related, derived
         if result.verdict == "undecided" and captured.sampled is not None:
             # A sample proves nothing, but a fault in it is real.
             on_sample = self._analyse(captured.sampled)

@@ -83,6 +83,7 @@ class LaunchConstants:
                 f"but the launch passes {len(launch.parameters)}"
             )
         self._launch, self._declared = launch, kernel.parameters
+        self.tensors = launch.tensors
         self.n_threads = math.prod(launch.block)
         self.warps_may_diverge = launch.launcher != "triton"
         self.has_clusters = math.prod(launch.cluster) > 1

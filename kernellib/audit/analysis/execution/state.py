@@ -54,7 +54,7 @@ class State:
         self.module, self.constants, self.slice, self.options = module, constants, slice_, options
         self.deadline = deadline
         self.result = Execution(constants.programs, flow)
-        self.global_memory = GlobalMemory(options.final_ranges)
+        self.global_memory = GlobalMemory(options.final_ranges, constants.tensors)
         self.shared_memory = SharedMemory(constants.n_threads)
         # Tensor maps by address: those published, and those being filled in, with the path that set each field.
         self.maps: dict[Expr, MapFields] = {}
