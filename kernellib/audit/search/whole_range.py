@@ -71,6 +71,9 @@ class WholeRange:
             return OUT_OF_TIME_FOR_THE_RANGE
         skip = tuple(check for check in CHECKS if check not in checks)
         proof = self._session.prove_part(self._sizes | {self._name: size}, self._name, searched, skip)
+        if proof.gap is not None and self._session.has_time_for_the_range():
+            # The host code may take a way at this size that it takes at none of those tried.
+            self._run_at(size)
         if proof.part is not None:
             self._proofs.append(proof)
             return None
@@ -79,19 +82,14 @@ class WholeRange:
             return Gap("", "", 0, f"a counterexample at {self._name}={proof.suspect:,} is no fault in an ordinary run")
         if proof.is_for_one_size and (size in searched[:_SMALL_SIZES] or len(self._alone) < _MOST_OTHER_SINGLE_SIZES):
             self._alone |= {size} - set(searched[:_SMALL_SIZES])
-            self._run_at(size)
             return None
-        if self._session.has_time_for_the_range() and size not in self._runs:
-            # The host code may take a way at this size that it takes at none of those tried.
-            self._run_at(size)
         return proof.gap
 
     def _has_too_many_parts(self, searched: range, size: int) -> bool:
         """Parts are proved from the top down, so the latest ones tell how many the rest would take."""
         spans = [proof.part.sizes[-1] - proof.part.sizes[0] for proof in self._proofs if proof.part]
-        is_slow = (
-            len(spans) >= _PARTS_TO_JUDGE_BY and max(spans[-_PARTS_TO_JUDGE_BY:]) * _MOST_PARTS < size - searched[0]
-        )
+        latest = spans[-_PARTS_TO_JUDGE_BY:]
+        is_slow = len(latest) == _PARTS_TO_JUDGE_BY and max(latest) * _MOST_PARTS < size - searched[0]
         return is_slow or len(spans) >= _MOST_PARTS
 
     def _result(self, searched: range, checks: frozenset[Check]) -> RangeProof:

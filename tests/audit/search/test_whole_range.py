@@ -1,0 +1,197 @@
+"""Cases that are right at every size, and cases that fail at sizes which no sample finds. They share one worker."""
+
+import functools
+import json
+import math
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from kernellib.audit.api import Options, find_case, make_report, open_session, run_case
+
+SIZES = range(1, 3_000_001)
+# No constant of the code suggests this size: it is the first that leaves these remainders.
+RARE = 1_234_567
+MODULI = {"first": (1009, RARE % 1009), "second": (1777, RARE % 1777)}
+TUNED_FOR = {str(RARE): False}
+
+
+def is_rare(n):
+    return all(n % modulus == rest for modulus, rest in MODULI.values())
+
+
+def empty(*shape):
+    return torch.empty(shape, device="cuda")
+
+
+@triton.jit
+def fill(out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, 1.0, mask=i < n)
+
+
+@triton.jit
+def scaled_copy(out, x, n, scale, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, tl.load(x + i, mask=i < n) * scale, mask=i < n)
+
+
+@triton.jit
+def gather(out, pool, index):
+    tl.store(out + tl.program_id(0), tl.load(pool + tl.load(index + tl.program_id(0))))
+
+
+@triton.jit
+def mark(out, step):
+    tl.store(out + tl.program_id(0) * step, tl.program_id(0))
+
+
+@triton.jit
+def diagonal(out, n):
+    tl.store(out + tl.program_id(0) * (n + 1), 1.0)
+
+
+@triton.autotune([triton.Config({"EXTRA": 0}), triton.Config({"EXTRA": 1})], key=["n"])
+@triton.jit
+def mark_last(out, n, flag, EXTRA: tl.constexpr):
+    tl.store(out + n - 1 + flag * EXTRA, 1.0)
+
+
+class Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        out = torch.empty_like(x)
+        scaled_copy[(math.ceil(x.numel() / 256),)](out, x, x.numel(), 1.0 / len(x), 256)
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return Copy.forward(ctx, gradient.contiguous())
+
+
+@functools.lru_cache
+def blocks_for(shape):
+    return triton.cdiv(math.prod(shape), 128)
+
+
+def doubling_block(n, wrong):
+    block = min(triton.next_power_of_2(n), 8)
+    fill[lambda meta: (triton.cdiv(meta["n"], meta["BLOCK"]),)](empty(n - wrong * is_rare(n)), n, block)
+
+
+def forward_and_backward(n, wrong):
+    x = empty(n, 3).requires_grad_()
+    Copy.apply(Copy.apply(x.t().contiguous())).sum().backward()
+    doubling_block(n, wrong)
+
+
+def cached_grid(n, wrong):
+    out = empty(2, n)
+    fill[(blocks_for(out.shape),)](out, 2 * n + wrong * is_rare(n), 128)
+
+
+def random_slots(n, wrong):
+    gather[(8,)](empty(8), empty(n), torch.randint(n + wrong * is_rare(n), (8,), device="cuda"))
+
+
+def places_in_order(n, wrong):
+    gather[(n,)](empty(n), empty(n), torch.arange(n, device="cuda") + wrong * is_rare(n))
+
+
+def sum_of_remainders(n):
+    """It is 0 at the rare size alone, and the host code takes no branch on it."""
+    return sum((n - rest) % modulus for modulus, rest in MODULI.values())
+
+
+def racing_programs(n, wrong):
+    mark[(2,)](torch.empty(4096, device="cuda", dtype=torch.int32), sum_of_remainders(n) + 1 - wrong)
+
+
+def unwritten_tail(n, wrong):
+    scratch, n_written = empty(n + 3000), n + 2999 + sum_of_remainders(n) + 1 - wrong
+    fill[(triton.cdiv(n + 3000, 128),)](scratch, min(n_written, n + 3000), 128)
+    scaled_copy[(triton.cdiv(n + 3000, 128),)](empty(n + 3000), scratch, n + 3000, 1.0, 128)
+
+
+def second_configuration(n, wrong):
+    mark_last[(1,)](empty(n), n, (2999 - sum_of_remainders(n)) // 2999 * wrong)
+
+
+def narrow_square(n, wrong):
+    diagonal[(n,)](empty(n, n), n)
+
+
+def looked_up(n, wrong):
+    fill[(triton.cdiv(n, 128),)](empty(n), n + (not TUNED_FOR.get(str(n), True)), 128)
+
+
+def swallowing_errors(n, wrong):
+    try:
+        extra = {int(name): 1 for name in TUNED_FOR}[n]
+    except Exception:
+        extra = 0
+    fill[(triton.cdiv(n, 128),)](empty(n), n + extra, 128)
+
+
+def telling_types_apart(n, wrong):
+    fill[(triton.cdiv(n, 128),)](empty(n + 1), n + (type(n) is int), 128)
+
+
+def comparing_floats(n, wrong):
+    fill[(triton.cdiv(n, 128),)](empty(n), n + (1 if abs(n / 3 - RARE / 3) < 0.1 else 0), 128)
+
+
+RARELY_WRONG = [
+    *(doubling_block, forward_and_backward, cached_grid, random_slots, places_in_order),
+    *(racing_programs, unwritten_tail, second_configuration),
+]
+OPAQUE = [looked_up, swallowing_errors, telling_types_apart, comparing_floats]
+CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square)}
+
+
+def any_case(name, n, wrong):
+    CASES[name](n, wrong)
+
+
+@pytest.fixture(scope="module")
+def search():
+    with open_session(find_case(any_case, {})[0], Options(timeout=3000)) as session:
+
+        def run(case, sizes=SIZES, wrong=0):
+            found = run_case(session, {"name": case.__name__, "n": sizes, "wrong": wrong})
+            return make_report("case", "sm_90", found.reported, list(found.runs), found.search, 0.0)
+
+        yield run
+
+
+@pytest.mark.parametrize("case", RARELY_WRONG)
+def test_a_right_case_is_proved_for_every_size(search, case):
+    report = search(case)
+    assert (report.verdict, report.search.proved) == ("clean", True), report.search.proof
+    assert "for every size from 1 to 3,000,000 of n" in str(report).partition("\n")[0]
+    assert len(report.search.tried) < 200
+
+
+@pytest.mark.parametrize("case", RARELY_WRONG)
+def test_the_first_failing_size_is_the_true_first(search, case):
+    report = search(case, wrong=1)
+    assert (report.first_failing, report.search.proved) == ({"n": RARE}, True), report.search.proof
+
+
+def test_a_product_of_sizes_is_proved_up_to_its_overflow(search):
+    report = search(narrow_square, range(3, 100_000, 3))
+    assert (report.first_failing, report.search.proved) == ({"n": 46_341}, True), report
+
+
+@pytest.mark.parametrize("case", OPAQUE)
+def test_a_case_that_cannot_be_followed_is_sampled_and_says_why(search, case):
+    report = search(case)
+    data = json.loads(report.to_json())["search"]
+    if report.verdict == "clean":
+        assert (data["proved"], data["proved_checks"]) == (False, [])
+        assert data["gap"]["reason"] in " ".join(str(report).split())
+        assert "The others were not tried." in str(report)
+    else:
+        assert report.first_failing == {"n": RARE}
