@@ -16,7 +16,7 @@ _FIRST_ADDRESS = 2**46
 
 
 class Fingerprint(NamedTuple):
-    """`numbers` are the grid, the sizes of the storages and the arguments, with None for those not compared."""
+    """A launch's code, grid, storage sizes and arguments. An argument that is not compared is None."""
 
     code: int
     numbers: tuple[int | None, ...]
