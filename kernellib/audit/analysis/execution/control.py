@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernellib.audit.analysis.execution import bisection, instructions, recurrences
+from kernellib.audit.analysis.execution import bisection, cycles, instructions, recurrences
 from kernellib.audit.analysis.execution.paths import EVERYWHERE, Edge, merge, restrict
 from kernellib.audit.analysis.execution.recurrences import Recurrence
 from kernellib.audit.analysis.execution.results import UNBOUNDED, LoopBound, Obstacle, Pass, Value
@@ -168,16 +168,18 @@ class _LoopRun:
         state, initial = self._state, self._entry.registers
         provisional = symbol("pass", 0, MAX_PASSES)
         drifts = {name: symbol(name, -UNBOUNDED, UNBOUNDED) for name in initial if name in self._written}
-        placeholders = {name: Value(initial[name].expr + drift.expr) for name, drift in drifts.items()}
-        frame = Frame(provisional, self._path)
-        outer, state.placeholders = state.placeholders, state.placeholders | set(drifts.values())
-        trial = self._run_every_pass(provisional, placeholders, frame)
-        state.placeholders = outer
-        ends = trial.back.registers if trial.back else placeholders
-        variables = [Recurrence(name, initial[name].expr, drift, ends[name].expr) for name, drift in drifts.items()]
+        trial, ends, variables = self._try(provisional, drifts)
         solution = recurrences.solve(variables, provisional)
         if len(solution.unsolved) == 2 and (exits := self._as_bisection(variables, trial, provisional)):
             return exits, TRUE
+        if state.options.instrumented and state.slice.has_partial_barriers and solution.unsolved:
+            is_nest = any(isinstance(node, Loop) for node in self._loop.body)
+            narrower = is_nest and cycles.narrowed(solution, lambda it: self._try(provisional, drifts | it)[2])
+            if narrower:
+                drifts |= narrower
+                trial, ends, variables = self._try(provisional, drifts)
+                solution = recurrences.solve(variables, provisional)
+            cycles.solve(solution, provisional, trial.repeats)
         known, opaque_bits = solution.substitution(), sum(r.drift.uses for r in solution.unsolved)
         trips = count_trips(known(trial.repeats), provisional, opaque_bits)
         if state.options.instrumented:
@@ -263,6 +265,18 @@ class _LoopRun:
             ]
             for target, edges in _nonempty(outcome.exits).items()
         }
+
+    def _try(self, provisional: Atom, drifts: dict[str, Atom]) -> tuple[_Outcome, dict[str, Value], list[Recurrence]]:
+        """Run the body with each variable moved by its drift. Returns how it ends, and how each variable changes."""
+        state, initial = self._state, self._entry.registers
+        placeholders = {name: Value(initial[name].expr + drift.expr) for name, drift in drifts.items()}
+        frame = Frame(provisional, self._path)
+        outer, state.placeholders = state.placeholders, state.placeholders | set(drifts.values())
+        trial = self._run_every_pass(provisional, placeholders, frame)
+        state.placeholders = outer
+        ends = trial.back.registers if trial.back else placeholders
+        variables = [Recurrence(name, initial[name].expr, drift, ends[name].expr) for name, drift in drifts.items()]
+        return trial, ends, variables
 
     def _settle(
         self,
