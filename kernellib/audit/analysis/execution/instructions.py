@@ -15,6 +15,7 @@ from kernellib.audit.analysis.symbolic.rewrite import from_threads
 from kernellib.audit.ptx import isa
 from kernellib.audit.ptx.instrumenting import Marker
 from kernellib.audit.ptx.slicing import crosses_threads, is_float_arithmetic, is_hint, may_touch_global
+from kernellib.audit.ptx.symbols import demangled
 from kernellib.audit.ptx.syntax import Group, Instruction, Name, PtxError, Register
 
 # Provided by the driver. They print, or stop the kernel.
@@ -284,7 +285,8 @@ def _call(state: State, instruction: Instruction) -> None:
     """A call that could not be inlined."""
     callee = next((operand.name for operand in instruction.operands if isinstance(operand, Name)), None)
     if callee not in _HARMLESS_FUNCTIONS:
-        what = callee if callee in state.module.functions else "a function outside the module, or through a pointer,"
+        what = "a function outside the module, or through a pointer,"
+        what = demangled(callee) if callee and callee in state.module.functions else what
         state.obstruct(instruction, f"the call to {what} is not followed", may_write=True)
         memory.clobber_shared(state)
     for i, register in enumerate(_results(instruction)):

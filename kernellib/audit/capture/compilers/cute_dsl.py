@@ -43,8 +43,8 @@ def _on_call() -> SourceLine:
 class _Patches:
     def __init__(self, device: Device, folder: Path) -> None:
         self.device, self.folder = device, folder
-        # Each kernel's name in the source, by the start of its symbol.
-        self.kernel_names: dict[str, str] = {}
+        # The names in the source of the kernels that were traced, with the latest last.
+        self.kernel_names: list[str] = []
 
     def apply(self, cutlass: ModuleType) -> None:
         def module(name: str) -> Any:
@@ -72,7 +72,7 @@ class _Patches:
     def _redirected(self, module: Any) -> Any:
         """Redirects a copy, since a library may export the original to a cache that real runs read."""
         ptx = [file.read_text().rstrip("\0") for file in self.folder.glob("*.ptx")]
-        runtime = Runtime(self.device, ptx, _on_call, dict(self.kernel_names))
+        runtime = Runtime(self.device, ptx, _on_call, tuple(self.kernel_names))
         return self.ir.Module.parse(runtime.redirect(str(module)), module.context)
 
     def _compile(self, real: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +84,7 @@ class _Patches:
         return real(compiler, self._redirected(module), *args, **kwargs)
 
     def _trace(self, real: Any, dsl: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        self.kernel_names[f"kernel_cutlass_{function.__name__}"] = function.__qualname__.rpartition("<locals>.")[2]
+        self.kernel_names.append(function.__qualname__.rpartition("<locals>.")[2])
         return real(dsl, function, *args, **kwargs)
 
     def _patch_runtime(self, runtime: ModuleType) -> None:

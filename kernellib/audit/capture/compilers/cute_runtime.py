@@ -40,10 +40,10 @@ class _Config(ctypes.Structure):
 
 
 class Runtime:
-    """Serves one compiled module. `on_call` gives the user's line, and `names` maps a symbol's start to a name."""
+    """Serves one compiled module. `on_call` gives the user's line, and `names` has those of the kernels traced."""
 
     def __init__(
-        self, device: Device, ptx: list[str], on_call: Callable[[], SourceLine], names: dict[str, str]
+        self, device: Device, ptx: list[str], on_call: Callable[[], SourceLine], names: tuple[str, ...]
     ) -> None:
         self._device, self._ptx, self._on_call, self._names = device, ptx, on_call, names
         # A kernel's handle is its place here, counted from 1.
@@ -117,11 +117,23 @@ class Runtime:
         parameters = tuple(map(ctypes.string_at, (ctypes.c_void_p * len(widths)).from_address(pointers or 0), widths))
         names = tuple(f"parameter {place}" for place in range(len(widths)))
         grid, block, cluster = ((sizes[at], sizes[at + 1], sizes[at + 2]) for at in (0, 3, 6))
-        start = max((start for start in self._names if symbol.startswith(start)), key=len, default="")
-        launch = Launch(self._names.get(start, symbol), ptx, grid, block, parameters, names, (), site, cluster, symbol)
+        launch = Launch(
+            _source_name(symbol, self._names), ptx, grid, block, parameters, names, (), site, cluster, symbol
+        )
         launch = replace(launch, shared_bytes=sizes[9], cluster=entry.required("reqnctapercluster") or cluster)
         with memory.unmocked():
             memory.apply_writes(*launching.submit(launch, [], f"{symbol} {block}"))
+
+
+def _source_name(symbol: str, names: tuple[str, ...]) -> str:
+    """A symbol has any prefix that the user set, the function's name, and then the types of its arguments."""
+
+    def likeness(name: str) -> tuple[int, bool]:
+        owner, _, function = name.rpartition(".")
+        return len(function), owner.replace("_", "") in symbol.replace("_", "") and bool(owner)
+
+    found = (name for name in reversed(names) if f"cutlass_{name.rpartition('.')[2]}" in symbol)
+    return max(found, key=likeness, default=symbol)
 
 
 def _driver() -> Any:

@@ -41,7 +41,8 @@ class NativeKernel:
 def cuda_kernel(source: str | Path, name: str, *, options: Sequence[str] = ()) -> NativeKernel:
     """The `__global__` function `name`, such as "gather<float, 128>", from C++ text or from a `Path`.
 
-    NVRTC compiles it at its first launch, with `options` such as `["-DWIDTH=128", "-I/path/to/headers"]`.
+    NVRTC compiles it at its first launch, with `options` such as `["-DWIDTH=128", "-I/path/to/headers"]`. Host code,
+    such as a launcher, is left out.
     """
     if isinstance(options, str):
         raise UsageError(f"options is a string. Give a list, such as [{options!r}].")
@@ -49,7 +50,7 @@ def cuda_kernel(source: str | Path, name: str, *, options: Sequence[str] = ()) -
 
 
 def ptx_kernel(text: str | Path, name: str) -> NativeKernel:
-    """The `.entry` called `name`, from PTX text or from a `Path`."""
+    """The `.entry` whose symbol or C++ name is `name`, from PTX text or from a `Path`."""
     return NativeKernel("ptx", *_read(text, name))
 
 

@@ -1,6 +1,7 @@
 """Records a launch of a CUDA C++ or PTX kernel: its arguments are laid out as a C compiler would."""
 
 import ctypes
+import functools
 import operator
 import re
 from collections.abc import Sequence
@@ -13,9 +14,11 @@ import torch
 from kernellib.audit.capture import frames, launching, recording, unknown
 from kernellib.audit.capture.compilers.native import Dimensions, NativeKernel
 from kernellib.audit.capture.tensors import contents, memory
+from kernellib.audit.capture.tensors.names import prefer_variables
 from kernellib.audit.model import cells
 from kernellib.audit.model.records import Launch
 from kernellib.audit.ptx import PtxError, parse
+from kernellib.audit.ptx.symbols import demangled
 
 _FLOATS = {2: np.float16, 4: np.float32, 8: np.float64}
 _WORDS = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
@@ -29,24 +32,27 @@ def launch(
     most = torch.cuda.get_device_properties().shared_memory_per_block_optin  # type: ignore[attr-defined]
     if not 0 <= (shared_bytes := operator.index(shared_bytes)) <= most:
         raise ValueError(f"shared_bytes is {shared_bytes:,}, but a block on this card can have 0 to {most:,} bytes")
-    file, ptx, symbol = kernel.file or _file_for(kernel), kernel.text, kernel.name
+    file, ptx = kernel.file or _file_for(kernel), kernel.text
+    texts: Sequence[str] = ()
     if kernel.language == "cu":
         # Loading NVRTC would slow every other audit.
         from kernellib.audit.capture.compilers import nvrtc
 
-        ptx, symbol = nvrtc.compile_to_ptx(
-            kernel.text, file, symbol, kernel.options, torch.cuda.get_device_capability()
+        ptx, symbol, texts = nvrtc.compile_to_ptx(
+            kernel.text, file, kernel.name, kernel.options, torch.cuda.get_device_capability()
         )
-    elif not re.search(r"\.loc\s", ptx):
-        ptx = _with_own_lines(ptx, file)
-    entry = parse(ptx).entry(symbol)
-    if entry.name != symbol:
-        raise PtxError(f"the PTX has no kernel named {symbol}; it has {entry.name}")
+    else:
+        ptx = ptx if re.search(r"\.loc\s", ptx) else _with_own_lines(ptx, file)
+        symbol = _symbol_in(ptx, kernel.name)
+    entry, title = parse(ptx).entry(symbol), demangled(kernel.name)
     if len(arguments) != len(entry.parameters):
         raise TypeError(
             f"{kernel.name} takes {len(entry.parameters)} arguments after grid and block, but got {len(arguments)}"
         )
-    names = _source_names(kernel, len(arguments)) or [parameter.name for parameter in entry.parameters]
+    names = _source_names(kernel.name, texts, len(arguments)) or [
+        f"argument {place}" if parameter.name.startswith(f"{symbol}_param_") else parameter.name
+        for place, parameter in enumerate(entry.parameters, 1)
+    ]
     sizes = _triple("grid", grid), _triple("block", block)
     cluster = entry.required("reqnctapercluster")
     if "blocksareclusters" in entry.directives or (cluster is None and "explicitcluster" in entry.directives):
@@ -66,9 +72,23 @@ def launch(
                     f"{name} of {kernel.name} has {parameter.nbytes} bytes, but the argument has {len(data)}"
                 )
             parameters.append(data)
-        record = Launch(kernel.name, ptx, *sizes, tuple(parameters), tuple(names), (), frames.user_line(), entry=symbol)
+        renamed = prefer_variables(tensors)
+        names = [renamed.get(name, name) for name in names]
+        tensors = [(renamed[name], tensor) for name, tensor in tensors]
+        record = Launch(title, ptx, *sizes, tuple(parameters), tuple(names), (), frames.user_line(), entry=symbol)
         record = replace(record, cluster=cluster or record.cluster, shared_bytes=shared_bytes)
         memory.apply_writes(*launching.submit(record, tensors, f"{symbol} {kernel.options} {sizes[1]}"))
+
+
+def _symbol_in(ptx: str, name: str) -> str:
+    """The kernel may be named by its symbol, or as in the C++ source."""
+    entries = [function.name for function in parse(ptx).functions.values() if function.is_entry]
+    matches = [it for it in entries if demangled(it).replace(" ", "") == name.replace(" ", "")]
+    if name in entries or len(matches) == 1:
+        return name if name in entries else matches[0]
+    if matches:
+        raise PtxError(f"the PTX has several kernels named {name}; give one of their symbols: {', '.join(matches)}")
+    raise PtxError(f"the PTX has no kernel named {name}; it has {', '.join(map(demangled, entries)) or 'none'}")
 
 
 def _file_for(kernel: NativeKernel) -> str:
@@ -91,14 +111,16 @@ def _with_own_lines(ptx: str, file: str) -> str:
     return "\n".join([*lines, f'.file 1 "{file}"\n'])
 
 
-def _source_names(kernel: NativeKernel, count: int) -> list[str] | None:
+@functools.cache
+def _source_names(name: str, texts: Sequence[str], count: int) -> list[str] | None:
     """The names in the C++ declaration, if it is plain enough to read without a compiler."""
-    function = re.escape(kernel.name.partition("<")[0].rpartition("::")[2].strip())
-    text = re.sub(r"//[^\n]*|/\*.*?\*/", "", kernel.text, flags=re.DOTALL)
-    declaration = re.search(rf"__global__[^;{{]*?\b{function}\s*\(([^()]*)\)", text)
-    listed = re.sub(r"<[^<>]*>|\[[^\]]*\]|=[^,]*", "", declaration[1]) if declaration else ""
-    names = re.findall(r"(\w+)\s*(?:,|$)", listed)
-    return names if len(names) == len(set(names)) == count else None
+    function = name.partition("<")[0].rpartition("::")[2].strip()
+    for text in (re.sub(r"//[^\n]*|/\*.*?\*/", "", it, flags=re.DOTALL) for it in texts if function in it):
+        for listed in re.findall(rf"__global__[^;{{]*?\b{re.escape(function)}\s*\(([^()]*)\)", text):
+            names = re.findall(r"(\w+)\s*(?:,|$)", re.sub(r"<[^<>]*>|\[[^\]]*\]|=[^,]*", "", listed))
+            if len(names) == len(set(names)) == count:
+                return names
+    return None
 
 
 def _triple(name: str, sizes: Dimensions) -> tuple[int, int, int]:

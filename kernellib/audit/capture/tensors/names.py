@@ -29,3 +29,14 @@ def choose_names(candidates: Sequence[tuple[str, ...]], taken: Sequence[str]) ->
         next((name for name in names if uses[name] == 1), f"tensor {place}")
         for place, names in enumerate(candidates, len(taken) + 1)
     ]
+
+
+def prefer_variables(tensors: Sequence[tuple[str, torch.Tensor]]) -> dict[str, str]:
+    """For each parameter's name, that of the caller's variable, if the tensor has one that tells it from the others."""
+    candidates = [variable_names(tensor) for _, tensor in tensors]
+    uses = Counter(name for names in candidates for name in set(names))
+    variables = [next((name for name in names if uses[name] == 1), None) for names in candidates]
+    return {
+        parameter: variable or (f"parameter {parameter}" if parameter in variables else parameter)
+        for (parameter, _), variable in zip(tensors, variables, strict=True)
+    }

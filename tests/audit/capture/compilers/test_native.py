@@ -95,14 +95,14 @@ def gather(index_type, slots, build=lambda pool: Pool(False, pool, 64, np.int64(
 def test_a_template_with_a_struct_and_a_helper(run_case):
     run_case(lambda: gather("int", 2**25))
     run_case(lambda: gather("int64_t", 2**26 + 1))
-    assert blamed(run_case(lambda: gather("int", 2**26 + 1), "fault")) == ("overflow", "pool.data", "helper")
+    assert blamed(run_case(lambda: gather("int", 2**26 + 1), "fault")) == ("overflow", "pool", "helper")
 
 
 def test_a_tuple_is_laid_out_like_the_c_struct(run_case):
     by_tuple = run_case(lambda: gather("int", 7)).launches[0].launch
     by_ctypes = run_case(lambda: gather("int", 7, lambda pool: CPool(False, pool.data_ptr(), 64, 7))).launches[0].launch
-    for launch, name in ((by_tuple, "pool.data"), (by_ctypes, "pool")):
-        (pool,) = [tensor for tensor in launch.tensors if tensor.name == name]
+    for launch in (by_tuple, by_ctypes):
+        (pool,) = [tensor for tensor in launch.tensors if tensor.name == "pool"]
         assert launch.parameters[1] == bytes(CPool(False, pool.address, 64, 7))
 
 
