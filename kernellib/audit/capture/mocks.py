@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from kernellib.audit.capture import patches, recording, unknown, unseen
+from kernellib.audit.capture.card import driver, nvml
 from kernellib.audit.capture.compilers import (
     cute_dsl,
     native_launch,
@@ -28,6 +29,8 @@ from kernellib.audit.model.devices import Device
 def installed(device: Device, cache: Path) -> Iterator[None]:
     """If a patch misses, the first recording raises."""
     with patches.applying():
+        driver.install(device, cache)
+        nvml.install(device, cache)
         cuda.install(device)
         modes.install()
         library.install()

@@ -26,6 +26,8 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
         return _by_name(value, value) or (_compile, (vars(value)[_COMPILED], _compile_options(context)))
     if _is(value, "torch._ops", "OpOverloadPacket"):
         return _operator_packet, tuple(value._qualified_op_name.split("::"))
+    if _is(value, "torch._ops", "_OpNamespace"):
+        return getattr, (sys.modules["torch"].ops, value.name)
     if _is(value, "torch._ops", "_Ops"):
         return _attribute, ("torch", "ops")
     if _is(value, "torch", "Tensor") and type(value).__name__ == "Tensor" and value.is_cuda:

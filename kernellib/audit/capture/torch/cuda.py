@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from kernellib.audit.capture import patches, recording, unknown
+from kernellib.audit.capture.card import driver
 from kernellib.audit.model.devices import Device
 
 _RealGenerator = torch.Generator
@@ -103,21 +104,22 @@ def _typed_constructor(name: str) -> type:
 
 
 def install(device: Device) -> None:
-    memory_bytes = device.memory_gib * 2**30
+    memory_bytes, attributes = device.memory_gib * 2**30, driver.attributes(device)
     properties = Properties(
         name=device.name,
         major=device.capability[0],
         minor=device.capability[1],
         total_memory=memory_bytes,
         multi_processor_count=device.n_multiprocessors,
-        max_threads_per_multi_processor=2048 if device.capability[1] == 0 and device.capability[0] < 12 else 1536,
-        max_threads_per_block=1024,
-        regs_per_multiprocessor=65_536,
-        shared_memory_per_block=49_152,
-        shared_memory_per_block_optin=device.shared_memory_bytes,
-        shared_memory_per_multiprocessor=device.shared_memory_bytes + 1024,
-        L2_cache_size=50 * 2**20,
-        warp_size=32,
+        max_threads_per_multi_processor=attributes["MAX_THREADS_PER_MULTIPROCESSOR"],
+        max_threads_per_block=attributes["MAX_THREADS_PER_BLOCK"],
+        regs_per_multiprocessor=attributes["MAX_REGISTERS_PER_MULTIPROCESSOR"],
+        shared_memory_per_block=attributes["MAX_SHARED_MEMORY_PER_BLOCK"],
+        shared_memory_per_block_optin=attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"],
+        shared_memory_per_multiprocessor=attributes["MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"],
+        L2_cache_size=attributes["L2_CACHE_SIZE"],
+        warp_size=attributes["WARP_SIZE"],
+        uuid=driver.UUID,
         gcnArchName=device.name,
         is_integrated=0,
     )

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 from kernellib.audit.capture import patches, recording
 from kernellib.audit.capture.tensors import contents, escapes
+from kernellib.audit.capture.torch import precompiled
+from kernellib.audit.model.operators import declaration_of
 
 # The keys of an implementation that serves every device.
 _GENERAL = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional", "CompositeImplicitAutograd")
@@ -36,7 +38,9 @@ def run_custom_operator(
         with mocked():
             return op.redispatch(torch._C.DispatchKeySet(getattr(DispatchKey, backend)), *args, **kwargs)
     if on_device:
-        recording.current().stop(f"The operator {name} has no CUDA implementation in Python for the auditor to follow.")
+        if key is None and declaration_of(op._schema.name).stand_in is None:
+            recording.current().stop(f"The operator {name} has no CUDA implementation.")
+        return precompiled.pass_over(op, args, kwargs, mocked)
     return escapes.run_untracked(op, args, kwargs)
 
 
