@@ -72,3 +72,13 @@ def test_the_driver_refuses_memory_and_a_launch_is_undecided(run_case):
     (gap,) = run_case(case, "undecided").gaps
     assert "through the CUDA driver" in gap.reason
     assert gap.file == __file__
+
+
+def test_an_extension_that_asks_the_runtime_sees_the_card(run_case):
+    def case():
+        # An extension's symbols are looked up in the whole process, as here. 16 is cudaDevAttrMultiProcessorCount.
+        count = ctypes.c_int()
+        assert ctypes.CDLL(None).cudaDeviceGetAttribute(ctypes.byref(count), 16, 0) == 0
+        assert count.value == DEVICES["sm_90"].n_multiprocessors
+
+    run_case(case, "no launch")

@@ -6,52 +6,18 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from cuda.pathfinder import find_nvidia_header_directory
-
 from kernellib.audit.capture import recording
-from kernellib.audit.capture.card import shared_library
+from kernellib.audit.capture.card import attributes, shared_library
 from kernellib.audit.capture.card.shared_library import as_int, put, put_text
 from kernellib.audit.model.devices import Device
 
 VERSION = 13_000
 UUID = uuid.UUID(int=1)
-_INVALID_VALUE, _NO_DEVICE, _INVALID_DEVICE = 1, 100, 101
+_NO_DEVICE, _INVALID_DEVICE = 100, 101
 _CONTEXT = 1
 _LAUNCHES = ("cuLaunch", "cuGraphLaunch")
 _REFUSAL = ctypes.create_string_buffer(b"the auditor's driver only answers questions about the card")
 _REFUSAL_NAME = ctypes.create_string_buffer(b"CUDA_ERROR_NO_DEVICE")
-
-
-def attributes(device: Device) -> dict[str, int]:
-    """By their names in `CUdevice_attribute`."""
-    major, minor = device.capability
-    return {
-        "COMPUTE_CAPABILITY_MAJOR": major,
-        "COMPUTE_CAPABILITY_MINOR": minor,
-        "MULTIPROCESSOR_COUNT": device.n_multiprocessors,
-        "WARP_SIZE": 32,
-        "MAX_THREADS_PER_BLOCK": 1024,
-        "MAX_THREADS_PER_MULTIPROCESSOR": 2048 if minor == 0 and major < 12 else 1536,
-        "MAX_BLOCK_DIM_X": 1024,
-        "MAX_BLOCK_DIM_Y": 1024,
-        "MAX_BLOCK_DIM_Z": 64,
-        "MAX_GRID_DIM_X": 2**31 - 1,
-        "MAX_GRID_DIM_Y": 65_535,
-        "MAX_GRID_DIM_Z": 65_535,
-        "MAX_REGISTERS_PER_BLOCK": 65_536,
-        "MAX_REGISTERS_PER_MULTIPROCESSOR": 65_536,
-        "MAX_SHARED_MEMORY_PER_BLOCK": 49_152,
-        "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": device.shared_memory_bytes,
-        "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": device.shared_memory_bytes + 1024,
-        "RESERVED_SHARED_MEMORY_PER_BLOCK": 1024,
-        "TOTAL_CONSTANT_MEMORY": 65_536,
-        "L2_CACHE_SIZE": device.l2_cache_mib << 20,
-        "INTEGRATED": 0,
-        "UNIFIED_ADDRESSING": 1,
-        "COOPERATIVE_LAUNCH": 1,
-        "CLUSTER_LAUNCH": int(major >= 9),
-        "TENSOR_MAP_ACCESS_SUPPORTED": int(major >= 9),
-    }
 
 
 def free_bytes(device: Device) -> int:
@@ -61,10 +27,7 @@ def free_bytes(device: Device) -> int:
 
 
 def install(device: Device, folder: Path) -> None:
-    header = Path(find_nvidia_header_directory("cudart") or "", "cuda.h").read_text()
-    numbers = dict(re.findall(r"CU_DEVICE_ATTRIBUTE_(\w+) *= *(\d+)", header))
-    answers = _answers(device, {int(numbers[name]): value for name, value in attributes(device).items()})
-    by_name = {name: shared_library.callback(it) for names, it in answers.items() for name in names.split()}
+    by_name = {name: shared_library.callback(it) for names, it in _answers(device).items() for name in names.split()}
     refuse, refuse_a_launch = shared_library.callback(lambda: _NO_DEVICE), shared_library.callback(_refuse_a_launch)
 
     def find(symbol: str) -> object:
@@ -78,7 +41,7 @@ def install(device: Device, folder: Path) -> None:
         put(out, "P", ctypes.cast(found or find(name), ctypes.c_void_p).value)  # type: ignore[arg-type]
         put(status, "i", 0)
 
-    symbols = set(re.findall(r"\bcu[A-Z]\w+", header))
+    symbols = set(re.findall(r"\bcu[A-Z]\w+", attributes.header()))
     symbols |= {f"{name}_ptsz" for name in symbols if "Launch" in name or "Async" in name}
     functions = {symbol: find(symbol) for symbol in sorted(symbols)}
     functions["cuGetProcAddress_v2"] = shared_library.callback(look_up)
@@ -88,11 +51,7 @@ def install(device: Device, folder: Path) -> None:
     shared_library.load("libcuda.so.1", functions, folder)
 
 
-def _answers(device: Device, by_number: dict[int, int]) -> dict[str, Callable[..., int | None]]:
-    def attribute(out: int, number: int, card: int) -> int | None:
-        put(out, "i", by_number.get(as_int(number), 0))
-        return None if as_int(number) in by_number else _INVALID_VALUE
-
+def _answers(device: Device) -> dict[str, Callable[..., int | None]]:
     def capability(major: int, minor: int, card: int) -> None:
         put(major, "i", device.capability[0])
         put(minor, "i", device.capability[1])
@@ -110,7 +69,7 @@ def _answers(device: Device, by_number: dict[int, int]) -> dict[str, Callable[..
         "cuCtxGetCurrent cuDevicePrimaryCtxRetain": lambda out: put(out, "P", _CONTEXT),
         "cuDeviceGetName": lambda out, room, card: put_text(out, room, device.name),
         "cuDeviceGetUuid": lambda out, card: put(out, "16s", UUID.bytes),
-        "cuDeviceGetAttribute": attribute,
+        "cuDeviceGetAttribute": attributes.getter(device),
         "cuDeviceComputeCapability": capability,
         "cuDeviceTotalMem": lambda out, card: put(out, "N", device.memory_gib << 30),
         "cuMemGetInfo": memory,

@@ -23,13 +23,13 @@ _N_SEGMENTS, _N_ENTRIES, _LARGEST_PAGE = 3, 7, 65_536
 _kept: list[object] = []
 
 
-def load(name: str, functions: Mapping[str, Any], folder: Path) -> None:
+def load(name: str, functions: Mapping[str, Any], folder: Path, mode: int = ctypes.RTLD_LOCAL) -> None:
     """`functions` has a ctypes callback for each symbol."""
     addresses = {symbol: ctypes.cast(it, ctypes.c_void_p).value or 0 for symbol, it in functions.items()}
     file = folder / name
     file.write_bytes(_image(name, addresses))
     try:
-        _kept.append((functions, ctypes.CDLL(str(file))))
+        _kept.append((functions, ctypes.CDLL(str(file), mode)))
     finally:
         file.unlink()
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from kernellib.audit.capture import patches, recording, unknown
-from kernellib.audit.capture.card import driver
+from kernellib.audit.capture.card import attributes, driver
 from kernellib.audit.model.devices import Device
 
 _RealGenerator = torch.Generator
@@ -104,21 +104,21 @@ def _typed_constructor(name: str) -> type:
 
 
 def install(device: Device) -> None:
-    memory_bytes, attributes = device.memory_gib * 2**30, driver.attributes(device)
+    memory_bytes, limits = device.memory_gib * 2**30, attributes.by_name(device)
     properties = Properties(
         name=device.name,
         major=device.capability[0],
         minor=device.capability[1],
         total_memory=memory_bytes,
         multi_processor_count=device.n_multiprocessors,
-        max_threads_per_multi_processor=attributes["MAX_THREADS_PER_MULTIPROCESSOR"],
-        max_threads_per_block=attributes["MAX_THREADS_PER_BLOCK"],
-        regs_per_multiprocessor=attributes["MAX_REGISTERS_PER_MULTIPROCESSOR"],
-        shared_memory_per_block=attributes["MAX_SHARED_MEMORY_PER_BLOCK"],
-        shared_memory_per_block_optin=attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"],
-        shared_memory_per_multiprocessor=attributes["MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"],
-        L2_cache_size=attributes["L2_CACHE_SIZE"],
-        warp_size=attributes["WARP_SIZE"],
+        max_threads_per_multi_processor=limits["MAX_THREADS_PER_MULTIPROCESSOR"],
+        max_threads_per_block=limits["MAX_THREADS_PER_BLOCK"],
+        regs_per_multiprocessor=limits["MAX_REGISTERS_PER_MULTIPROCESSOR"],
+        shared_memory_per_block=limits["MAX_SHARED_MEMORY_PER_BLOCK"],
+        shared_memory_per_block_optin=limits["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"],
+        shared_memory_per_multiprocessor=limits["MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"],
+        L2_cache_size=limits["L2_CACHE_SIZE"],
+        warp_size=limits["WARP_SIZE"],
         uuid=driver.UUID,
         gcnArchName=device.name,
         is_integrated=0,
