@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kernellib.audit.capture import inputs, patches
+from kernellib.audit.capture.card import attributes
 from kernellib.audit.model.devices import Device
 from kernellib.audit.runner import guard
 from kernellib.audit.runner.freshness import LoadedModules, keep_no_bytecode_of_new_files
@@ -40,7 +41,8 @@ def main(descriptor: int, device: Device, started_ns: int, idle_seconds: float) 
         faulthandler.enable()
         keep_no_bytecode_of_new_files()
         inputs.record(folder)
-        # These import torch, and the record of inputs must begin before that.
+        attributes.answer_for_the_runtime(device, folder)
+        # These import torch, and both the record of inputs and those answers must come before that.
         from kernellib.audit.capture import mocks
         from kernellib.audit.runner import worker
 
