@@ -81,8 +81,8 @@ def _shapes_of_results(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], given: dict[str, Any], mocked: Mocked
 ) -> Any:
     by_alias = {frozenset(it.alias_info.before_set): it.name for it in op._schema.arguments if it.alias_info}
-    aliases = [it.alias_info and it.alias_info.is_write and it.alias_info.before_set for it in op._schema.returns]
-    if all(aliases):
+    aliases = [it.alias_info.before_set for it in op._schema.returns if it.alias_info and it.alias_info.is_write]
+    if len(aliases) == len(op._schema.returns) and all(aliases):
         returned = tuple(given[by_alias[frozenset(alias)]] for alias in aliases)
         return returned if len(returned) > 1 else next(iter(returned), None)
     advice = "Give it a stand-in with audit.declare_operator."
