@@ -184,7 +184,7 @@ def _view_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
 
 
 def _sample_of(tensor: torch.Tensor, state: StorageState) -> torch.Tensor | None:
-    if not state.has_sample:
+    if not state.has_sample or any(isinstance(it, Varying) for it in (*tensor.shape, tensor.storage_offset())):
         return None
     return tensor.detach() if state.copy is None else _view_on(state.copy, tensor)
 

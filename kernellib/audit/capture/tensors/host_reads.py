@@ -11,6 +11,7 @@ from kernellib.audit.capture.frames import user_line
 from kernellib.audit.capture.recording import RandomInput
 from kernellib.audit.capture.tensors import contents, memory
 from kernellib.audit.capture.unknown import Unknown, UnknownList, UnknownText
+from kernellib.audit.model.ranges.varying import Varying
 
 _NUMPY_ASSERTIONS = ("allclose", "equal", "almost_equal", "array_equal", "array_almost_equal", "array_less")
 _SAMPLED_INTEGERS = "Python read values from a random tensor. It got one sample, which holds both ends of the range."
@@ -73,6 +74,8 @@ def item(tensor: torch.Tensor) -> Any:
     if tensor.numel() != 1:
         raise RuntimeError(f"a Tensor with {tensor.numel()} elements cannot be converted to Scalar")
     with memory.unmocked():
+        if (bounds := contents.known_of(tensor).bounds) and isinstance(bounds.low, Varying) and bounds.constant:
+            return bounds.low
         if certain_values(tensor) is None:
             if possible_values(tensor) is None or tensor.dtype not in contents.INTEGERS:
                 return unknown.scalar(_kind_of(tensor))

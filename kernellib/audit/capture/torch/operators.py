@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from kernellib.audit.capture import frames, recording
 from kernellib.audit.capture.recording import RandomInput
@@ -217,6 +217,9 @@ class _Call:
 
     def _shapes(self) -> Any:
         args, kwargs = tree_map_only(torch.Tensor, _as_meta, (self.args, self.kwargs))
+        if torch.Tag.pointwise in self.op.tags:
+            # No shape depends on such an operand, and torch's shape functions would turn it into a float.
+            args, kwargs = tree_map(lambda it: it.example if isinstance(it, Varying) else it, (args, kwargs))
         takes_device = any(argument.name == "device" for argument in self.op._schema.arguments)
         return self.op(*args, **(kwargs | {"device": GPU} if takes_device else kwargs))
 
