@@ -16,7 +16,7 @@ from typing import Any
 from kernellib.audit.capture import frames, recording
 from kernellib.audit.capture.compilers import triton_sizes
 from kernellib.audit.capture.recording import Captured, Recording
-from kernellib.audit.capture.torch.varying_sizes import varying_size
+from kernellib.audit.capture.varying.sizes import varying_size
 from kernellib.audit.checks.run import analyse
 from kernellib.audit.model.findings import Gap, LaunchResult, Write
 from kernellib.audit.model.ranges.fingerprints import varying_fingerprint

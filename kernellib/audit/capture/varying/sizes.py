@@ -13,7 +13,8 @@ import torch
 import torch._prims_common
 from torch._dispatch.python import enable_python_dispatcher
 
-from kernellib.audit.capture import frames, patches, unknown, varying_caches
+from kernellib.audit.capture import frames, patches, unknown
+from kernellib.audit.capture.varying import caches, conversions
 from kernellib.audit.model.ranges.parts import Tracker
 from kernellib.audit.model.ranges.polynomials import SIZE
 from kernellib.audit.model.ranges.varying import Varying
@@ -30,7 +31,8 @@ def varying_size(tracker: Tracker) -> Iterator["Size"]:
     patches.wrap(torch._prims_common, "type_to_dtype", lambda real, kind: real(int if kind is Size else kind))
     # The real `len` turns its result into an `int`.
     patches.wrap(builtins, "len", _length)
-    varying_caches.install()
+    caches.install()
+    conversions.install({"int": _to_integer, "float": _to_float})
     # Most of torch's shape functions in C++ refuse a symbolic size, and this makes it use those in Python.
     with enable_python_dispatcher():
         yield Size(SIZE, tracker)
@@ -38,6 +40,16 @@ def varying_size(tracker: Tracker) -> Iterator["Size"]:
 
 def _length(real: Callable[[Any], int], sized: Any) -> int:
     return sized.shape[0] if issubclass(type(sized), torch.Tensor) and sized.dim() else real(sized)
+
+
+def _to_integer(*args: Any, **kwargs: Any) -> Any:
+    return math.trunc(args[0]) if [*map(type, args)] in ([Size], [_Quotient]) else int(*args, **kwargs)
+
+
+def _to_float(*args: Any) -> Any:
+    if [*map(type, args)] == [Size]:
+        return _Quotient(args[0], 1)
+    return args[0] if [*map(type, args)] == [_Quotient] else float(*args)
 
 
 def _new_symbolic_integer(cls: type, *args: Any) -> Any:
@@ -107,6 +119,11 @@ class _Quotient(unknown.Unknown):
             unknown.refuse()
         super().__init__(float)
         self._dividend, self._divisor = dividend, divisor
+
+    def __truediv__(self, divisor: Any) -> Any:
+        """Only an integer is exact as a float, so a second division gives an unknown one."""
+        is_exact = type(self._divisor) is int and self._divisor == 1 and _is_integer(divisor)
+        return _Quotient(self._dividend, divisor) if is_exact else super().__truediv__(divisor)  # type: ignore[misc]
 
     def __floor__(self) -> Any:
         return self._dividend // self._divisor
