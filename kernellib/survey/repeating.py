@@ -52,7 +52,7 @@ def divide(cases: list[CaseResult], places: list[dict[str, Any]]) -> list[list[J
 def differences(old: CaseResult, new: CaseResult) -> Iterator[str]:
     """What has changed in a case, leaving out whatever a lack of time can explain."""
     cut_short = _ran_out_of_time(old) or _ran_out_of_time(new)
-    fewer_sizes = any(case["search"] and case["search"]["hurried"] for case in (old, new))
+    fewer_sizes = any(_left_out_sizes(case["search"]) for case in (old, new) if case["search"])
     before, after = ({it["kernel"]: it for it in case["kernels"]} | {"the case": case} for case in (old, new))
     for name in before | after:
         was, now = before.get(name), after.get(name)
@@ -62,6 +62,10 @@ def differences(old: CaseResult, new: CaseResult) -> Iterator[str]:
         may_be_missed = cut_short or (fewer_sizes and (None in (was, now) or _first_failing(was) < _first_failing(now)))
         if not may_be_missed or _first_failing(now) < _first_failing(was) or (now and now["verdict"] == "error"):
             yield f"{old['name']}: {name} was {_summary(was)}, and is now {_summary(now)}."
+
+
+def _left_out_sizes(search: dict[str, Any]) -> bool:
+    return search["hurried"] or "time limit" in (search.get("gap") or {}).get("reason", "")
 
 
 def _ran_out_of_time(case: CaseResult) -> bool:

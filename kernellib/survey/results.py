@@ -95,6 +95,9 @@ def _search(found: Runs) -> dict[str, Any] | None:
         "gigabytes": _gigabytes(found.runs[-1]),
         "complete": search.complete,
         "proved": search.proved,
+        "proved_checks": list(search.proof.checks),
+        "parts": search.proof.n_parts,
+        "gap": (gap := search.proof.gap) and {"file": _short(gap.file), "line": gap.line, "reason": gap.reason},
         "tried": list(search.tried),
         "hurried": found.time_limited,
     }

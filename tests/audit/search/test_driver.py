@@ -116,7 +116,7 @@ def test_a_fault_at_rare_sizes_is_found(search, case, sizes, first_failing):
 @pytest.mark.parametrize(
     ("case", "sizes", "proved", "words"),
     [
-        (right, range(2, 12), True, "is proved at every size in n=2..11"),
+        (right, range(2, 12), True, "is proved for every size from 2 to 11 of n"),
         (right, range(10), False, "is proved at 9 of 10 sizes"),
         (right, range(2, 200), False, " of 198 sizes in n=2..199"),
         (loop_includes_its_end, range(150, 50_000), True, "It is clean at 167. Every smaller size is proved."),
