@@ -10,6 +10,7 @@ from kernellib.audit.ptx.branch_tables import without_branch_tables
 from kernellib.audit.ptx.operands import OperandReader
 from kernellib.audit.ptx.syntax import (
     Function,
+    Group,
     Immediate,
     Instruction,
     Location,
@@ -46,6 +47,7 @@ _DECLARATION = re.compile(r"((?:\.[\w:]+\s*(?:\d+\s+)?)+)([^=]*)")
 _DECLARED_NAME = re.compile(r"([%\w$]+)\s*(?:<(\d{1,9})>)?((?:\s*\[\s*\d{0,18}\s*\])*)")
 _ALIGNMENT = re.compile(r"\.align\s+(\d{1,9})")
 _WARP_SIZE = 32
+_ELEMENT_NAMES = (("x", "r"), ("y", "g"), ("z", "b"), ("w", "a"))
 
 
 @lru_cache(maxsize=256)
@@ -62,10 +64,22 @@ class _Scope:
     # Each register's width. `.reg .b32 r<8>` declares r0 to r7, and is kept as "r<>".
     registers: dict[str, int] = field(default_factory=dict)
     labels: set[str] = field(default_factory=set)
+    # The number of elements of each vector register, by the same names.
+    lengths: dict[str, int] = field(default_factory=dict)
 
-    def width(self, name: str) -> int | None:
-        family = name.rstrip("0123456789")
-        return self.registers.get(name) or (self.registers.get(f"{family}<>") if family != name else None)
+    def register(self, name: str) -> Operand | None:
+        """A vector register is a group of plain ones, of which a name such as `q.x` picks one."""
+        whole, _, part = name.partition(".")
+        family = whole.rstrip("0123456789")
+        declared = whole if whole in self.registers or family == whole else f"{family}<>"
+        if not (bits := self.registers.get(declared)):
+            return None
+        if declared not in self.lengths:
+            return None if part else Register(name + self.suffix, bits)
+        elements = [Register(f"{whole}[{i}]{self.suffix}", bits) for i in range(self.lengths[declared])]
+        if not part:
+            return Group(tuple(elements))
+        return next((it for it, names in zip(elements, _ELEMENT_NAMES, strict=False) if part in names), None)
 
 
 @dataclass
@@ -209,7 +223,10 @@ class _Parser:
             if bits is None:
                 raise PtxError("a register needs a type", self._line)
             for name, count, _ in _DECLARED_NAME.findall(names):
-                self._scopes[-1].registers[f"{name}<>" if count else name] = bits
+                scope, declared = self._scopes[-1], f"{name}<>" if count else name
+                scope.registers[declared] = bits
+                if length := next((int(word[1]) for word in words if word in ("v2", "v4", "v8")), None):
+                    scope.lengths[declared] = length
         elif not text.startswith((".pragma", ".alias", ".callprototype", ".calltargets")):
             self._variables.update((variable.name, variable) for variable in self._variables_in(text))
 
@@ -244,8 +261,8 @@ def _reader(scopes: tuple[_Scope, ...]) -> OperandReader:
         for scope in reversed(scopes):
             if name in scope.labels:
                 return Name(name + scope.suffix)
-            if bits := scope.width(name):
-                return Register(name + scope.suffix, bits)
+            if (register := scope.register(name)) is not None:
+                return register
         if name == "WARP_SZ":
             return Immediate(_WARP_SIZE)
         return Register(name) if name.startswith("%") or name == "_" else Name(name)

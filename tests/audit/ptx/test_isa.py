@@ -42,7 +42,7 @@ STORE_AT_J = "mad.wide.u32 b, j, 4, a; st.global.u32 [b], 0;"
         ("mbarrier.init.global.b64 [a+4096], 1;", ".global"),
         ("cp.async.bulk.global.shared::cta.bulk_group.cp_mask [a], [s], 16, 1;", ".cp_mask"),
         ("cp.async.bulk.global.shared::cta.bulk_group [a], [s], 24;", "multiple of 16"),
-        (f"mov.b32 %q.x, 0; ld.global.v2.b32 %q, [a]; mov.b32 j, %q.x; {STORE_AT_J}", "%q.x"),
+        (f"ld.global.v2.b32 %q, [a]; mov.b32 j, %q.z; {STORE_AT_J}", "%q.z"),
     ],
 )
 def test_a_form_outside_the_table_is_undecided(body, named):
@@ -121,3 +121,10 @@ def test_a_matrix_product_on_other_cards(capability):
 
     assert_clean(run(4))
     first_fault(run(5), "out-of-bounds")
+
+
+def test_the_parts_of_a_vector_register_are_followed():
+    body = f"mov.b32 %q.x, 99; mov.b32 %q.g, i; mov.b32 j, %q.y; {STORE_AT_J}"
+    assert_clean(launch(body, size=32))
+    assert analysed(launch(body, size=31)).verdict == "fault"
+    first_gap(launch(f"mov.b32 %q.x, 0; ld.global.v2.b32 %q, [a]; mov.b32 j, %q.x; {STORE_AT_J}"))
