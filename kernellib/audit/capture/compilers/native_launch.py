@@ -4,7 +4,7 @@ import ctypes
 import functools
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from kernellib.audit.capture.compilers.native import Dimensions, NativeKernel
 from kernellib.audit.capture.tensors import contents, memory
 from kernellib.audit.capture.tensors.names import prefer_variables
 from kernellib.audit.model import cells
+from kernellib.audit.model.ranges.launches import VaryingParameter
+from kernellib.audit.model.ranges.varying import Varying, as_index
 from kernellib.audit.model.records import Launch
 from kernellib.audit.ptx import PtxError, parse
 from kernellib.audit.ptx.symbols import demangled
@@ -53,7 +55,7 @@ def launch(
         f"argument {place}" if parameter.name.startswith(f"{symbol}_param_") else parameter.name
         for place, parameter in enumerate(entry.parameters, 1)
     ]
-    sizes = _triple("grid", grid), _triple("block", block)
+    sizes = _triple("grid", grid, as_index), _triple("block", block, operator.index)
     cluster = entry.required("reqnctapercluster")
     if "blocksareclusters" in entry.directives or (cluster is None and "explicitcluster" in entry.directives):
         recording.current().stop(f"{kernel.name} needs a launch by clusters, which the auditor cannot describe.")
@@ -64,6 +66,9 @@ def launch(
             is_float = re.search(rf"\.f\d\d\s+{re.escape(parameter.name)}\b", ptx) is not None
             if is_float and type(value) is unknown.Unknown:
                 parameters.append(b"")
+                continue
+            if isinstance(value, Varying) and not is_float and not parameter.is_array:
+                parameters.append(_varying(name, value, parameter.nbytes))
                 continue
             number = float(value) if is_float and isinstance(value, int) else value
             data = bytes(_to_ctypes(name, number, tensors, parameter.nbytes))
@@ -123,8 +128,8 @@ def _source_names(name: str, texts: Sequence[str], count: int) -> list[str] | No
     return None
 
 
-def _triple(name: str, sizes: Dimensions) -> tuple[int, int, int]:
-    given = [operator.index(size) for size in (sizes if isinstance(sizes, Sequence) else [sizes])]
+def _triple(name: str, sizes: Dimensions, to_index: Callable[[Any], int]) -> tuple[int, int, int]:
+    given = [to_index(size) for size in (sizes if isinstance(sizes, Sequence) else [sizes])]
     if not 1 <= len(given) <= 3:
         raise ValueError(f"{name} is {sizes}; give one to three sizes")
     x, y, z = [*given, 1, 1][:3]
@@ -156,9 +161,22 @@ def _to_ctypes(name: str, value: Any, tensors: list[memory.Named], width: int = 
         return (ctypes.c_uint8 * len(value)).from_buffer_copy(value)
     if not isinstance(value, int) or width not in _WORDS:
         raise TypeError(f"{name} cannot be a {type(value).__name__}; give a tensor, a number, or a tuple for a struct")
-    if not -(256**width) // 2 <= value < 256**width:
-        raise OverflowError(f"{name} is {value:,}, which does not fit in its {8 * width} bits")
-    return _WORDS[width](value)
+    _check_fit(name, value, width)
+    return _WORDS[width](operator.index(value))
+
+
+def _check_fit(name: str, number: Any, width: int) -> None:
+    if not -(256**width) // 2 <= number < 256**width:
+        raise OverflowError(f"{name} is {number:,}, which does not fit in its {8 * width} bits")
+
+
+def _varying(name: str, number: Any, width: int) -> bytes:
+    """The analysis reads a parameter's bytes as signed, so the range is split where the top bit changes."""
+    _check_fit(name, number, width)
+    signed = number if number < 256**width // 2 else number - 256**width
+    if isinstance(signed, Varying):
+        return VaryingParameter.of(signed)
+    return bytes(signed.to_bytes(width, "little", signed=True))
 
 
 def _to_struct(name: str, fields: tuple[Any, ...], tensors: list[memory.Named]) -> ctypes.Structure:
