@@ -31,9 +31,10 @@ class CopiedUses:
 
     def __init__(self, execution: Execution, uses: Uses, n_threads: int, *, compiler_manages_memory: bool) -> None:
         self._uses, self._n_threads, self._is_managed = uses, n_threads, compiler_manages_memory
-        self._accesses = execution.shared_accesses
-        self._products = [it for it in execution.steps if it.instruction.opcode == "wgmma" and it.selectors]
+        self._accesses = [it for it in execution.shared_accesses if it.instruction.opcode != "wgmma"]
+        self._products = [it for it in execution.steps if "mma_async" in it.instruction.modifiers and it.selectors]
         unmodelled = {it.instruction for it in execution.shared_obstacles} - {it.instruction for it in self._products}
+        unmodelled |= {it.instruction for it in self._accesses if "tensor" in it.instruction.modifiers}
         self._is_modelled = not unmodelled and all(it.instruction.opcode != "tcgen05" for it in execution.steps)
         self._by_instruction: dict[Instruction, list[MemoryAccess]] = defaultdict(list)
         for access in self._accesses:

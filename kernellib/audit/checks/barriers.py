@@ -11,21 +11,22 @@ from kernellib.audit.analysis.proof.replay import Replay
 from kernellib.audit.analysis.symbolic.expression import THREAD, Expr, remembered, symbol
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, negate, nonnegative
 from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine, substitution
+from kernellib.audit.checks.pipelines import hangs, runs
 from kernellib.audit.checks.subject import Remark, Subject, View
 from kernellib.audit.model.findings import Finding, Gap
+from kernellib.audit.ptx.dataflow import dataflow
 from kernellib.audit.ptx.flow import Block, Flow
-from kernellib.audit.ptx.synchronisation import waits_for_the_block
+from kernellib.audit.ptx.synchronisation import barrier_operands, block_barriers
 from kernellib.audit.ptx.syntax import Instruction
 
 
 def check(subject: Subject) -> Iterator[Remark]:
     """Triton's branches go the same way in all the threads of a program, so its barriers need no proof."""
-    blocks, n_threads = subject.main.execution.flow.blocks, subject.main.n_threads
-    has_barriers = any(waits_for_the_block(it, n_threads) for block in blocks for it in block.instructions)
-    if subject.launch.compiler_manages_shared_memory or not has_barriers:
+    yield from hangs.check(subject)
+    if subject.launch.compiler_manages_shared_memory or not _barriers(subject.main):
         return
     for view in _ever_finer_views(subject):
-        remarks = [*_remarks(view), *subject.gaps_in(view)]
+        remarks = [*_remarks(subject, view), *subject.gaps_in(view)]
         if not remarks or not all(isinstance(it, Gap) for it in remarks):
             break
     yield from remarks
@@ -38,7 +39,7 @@ def _ever_finer_views(subject: Subject) -> Iterator[View]:
     yield from filter(None, [subject.unrolled(view)])
 
 
-def _remarks(view: View) -> Iterator[Remark]:
+def _remarks(subject: Subject, view: View) -> Iterator[Remark]:
     steps = [step for step in view.execution.steps if step.instruction.addresses or _is_barrier(step, view)]
     other = remembered("other thread", lambda: symbol("thread", 0, view.n_threads - 1)).expr
     for place, barrier in enumerate(steps):
@@ -61,19 +62,31 @@ def _remarks(view: View) -> Iterator[Remark]:
             answer = view.solver.decide(all_of([reaches, nonnegative(goes_on - 1)]))
             if answer.refuted:
                 continue
+            # A barrier with a count of threads is meant to be met from different places.
+            if (not rejoins or len(barrier_operands(barrier.instruction)) > 1) and _warps_meet(subject, view, reaches):
+                break
             if answer.witness is None:
                 reason = f"some threads may skip this barrier: {why_unproved(answer, view.launch)}"
                 yield gap(view.launch, barrier.instruction, reason)
             elif rejoins or _splits_a_warp(view, reaches):
                 yield _finding(view, barrier, answer.witness, answer.witness.machine(other))
             else:
-                reason = "some warps wait at this barrier and others at another, and such pairs are not modelled"
+                reason = "some warps wait at this barrier and others at another, and it is not proved that they meet"
                 yield gap(view.launch, barrier.instruction, reason)
             break
 
 
+def _warps_meet(subject: Subject, view: View, reaches: Expr) -> bool:
+    return not _splits_a_warp(view, reaches) and runs.all_meet(subject)
+
+
+def _barriers(view: View) -> frozenset[Instruction]:
+    flow = view.execution.flow
+    return remembered(("barriers", flow), lambda: block_barriers(dataflow(flow).instructions, view.n_threads))
+
+
 def _is_barrier(step: Step, view: View) -> bool:
-    return waits_for_the_block(step.instruction, view.n_threads)
+    return step.instruction in _barriers(view)
 
 
 def _is_beside(view: View, step: Step, barrier: Step) -> bool:

@@ -89,21 +89,21 @@ class Subject:
     def instrumented(self, *, follows_floats: bool = False) -> View:
         """Its accesses have their moments, and it has the accesses to shared memory too."""
         options = replace(self.main.options, unrolled=frozenset(), instrumented=True, follows_floats=follows_floats)
-        return self._view(replace(options, for_uses=follows_floats))
+        return self.view_with(replace(options, for_uses=follows_floats))
 
     def for_uses(self) -> View:
         """Tells which loaded values are used, at less cost than a view that follows floats."""
-        return self._view(replace(self.main.options, unrolled=frozenset(), instrumented=True, for_uses=True))
+        return self.view_with(replace(self.main.options, unrolled=frozenset(), instrumented=True, for_uses=True))
 
     def unrolled(self, view: View) -> View | None:
         """The same view with its loops stepped through, if some have no closed form and that can be done."""
         loops = frozenset(view.execution.approximated)
         if not loops or view.options.unrolled:
             return None
-        finer = self._view(replace(view.options, unrolled=loops))
+        finer = self.view_with(replace(view.options, unrolled=loops))
         return None if self.gaps_in(finer) else finer
 
-    def _view(self, options: Options) -> View:
+    def view_with(self, options: Options) -> View:
         if all(view.options != options for view in self._views):
             execution = execute(self.launch, options, self._deadline)
             self._views.append(View(self.launch, options, execution, self._deadline))

@@ -9,16 +9,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from kernellib.audit.ptx import isa, synchronisation
+from kernellib.audit.ptx.polling import blocking_waits
 from kernellib.audit.ptx.slicing import is_hint
-from kernellib.audit.ptx.syntax import Function, Immediate, Instruction, Name, Operand, Register
+from kernellib.audit.ptx.syntax import Function, Immediate, Instruction, Operand, Register
 
 BLOCK_BARRIERS = Register("block barriers", 64)
 WARP_BARRIERS = Register("warp barriers", 64)
 COMMITS = Register("committed groups", 64)
 # Who knows that a thread's asynchronous copies have arrived: the thread itself, its warp, or its whole block.
 SCOPES = ("thread", "warp", "block")
-# A loop that polls an mbarrier has no more instructions than this.
-_LONGEST_POLL = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,34 +40,49 @@ def instrumented(kernel: Function, n_threads: int, *, shared: bool, every_instru
     depths = depths if shared else []
     counts = (BLOCK_BARRIERS, WARP_BARRIERS, COMMITS, *(arrived(scope, n) for scope in SCOPES for n in depths))
     instructions = [Instruction("mov", ("s64",), (count, Immediate(0)), None, None, 0) for count in counts]
-    starts, places = [], []
+    starts, blocking = [], blocking_waits(kernel)
+    of_the_block = synchronisation.block_barriers(kernel.instructions, n_threads)
     for instruction in kernel.instructions:
         starts.append(len(instructions))
         if _has_a_moment(instruction, shared):
-            instructions.append(_marker(instruction, counts))
+            instructions.append(_marker(instruction, counts, blocks=instruction in blocking))
         elif every_instruction and not isa.unsupported(instruction):
             instructions.append(_marker(instruction, ()))
-        places.append(len(instructions))
-        instructions += [instruction, *_counting(instruction, n_threads, depths)]
+        instructions += [instruction, *_counting(instruction, instruction in of_the_block, depths)]
+        if instruction in blocking:
+            # The thread goes on only once the wait has succeeded, so the loop around it has no second iteration.
+            succeeded = (instruction.operands[0], Immediate(1))
+            instructions.append(replace(instruction, opcode="mov", modifiers=("pred",), operands=succeeded))
     starts.append(len(instructions))
-    labels = {name: (places if _is_a_poll(kernel, name) else starts)[at] for name, at in kernel.labels.items()}
+    labels = {name: starts[at] for name, at in kernel.labels.items()}
     return replace(kernel, instructions=tuple(instructions), labels=labels)
 
 
 def _has_a_moment(instruction: Instruction, shared: bool) -> bool:
     if isa.unsupported(instruction):
         return False
-    if synchronisation.uses_shared_memory(instruction) and shared:
+    if shared and (synchronisation.uses_shared_memory(instruction) or _orders_shared_memory(instruction)):
         return True
     is_global = "global" in instruction.spaces or "const" in instruction.spaces or not instruction.spaces
     is_access = bool(instruction.addresses) and is_global and not is_hint(instruction)
     return is_access or instruction.opcode in ("bar", "barrier")
 
 
-def _marker(instruction: Instruction, counts: tuple[Register, ...]) -> Marker:
+def _orders_shared_memory(instruction: Instruction) -> bool:
+    names_an_mbarrier = bool(instruction.addresses) and "mbarrier" in instruction.mnemonic
+    return names_an_mbarrier or synchronisation.ends_a_group(instruction)
+
+
+def _marker(instruction: Instruction, counts: tuple[Register, ...], *, blocks: bool = False) -> Marker:
     needed: tuple[Operand, ...] = instruction.addresses if counts else ()
-    if instruction.opcode == "cp" and "tensor" not in instruction.modifiers:
-        needed += instruction.operands[2:3]
+    if synchronisation.ends_a_group(instruction) or instruction.opcode in ("bar", "barrier"):
+        needed += synchronisation.barrier_operands(instruction)
+    elif instruction.opcode == "mbarrier" and counts:
+        needed += _after_the_addresses(instruction)
+        needed += (Immediate(int(blocks)),) * synchronisation.waits_on_an_mbarrier(instruction)
+    elif instruction.opcode == "cp":
+        needed += instruction.operands[2:3] if "tensor" not in instruction.modifiers else ()
+        needed += _after_the_addresses(instruction)[:1] * any("multicast" in it for it in instruction.modifiers)
     elif instruction.opcode == "selp":
         needed += instruction.operands[3:]
     elif instruction.opcode == "shfl":
@@ -82,11 +96,15 @@ def _marker(instruction: Instruction, counts: tuple[Register, ...]) -> Marker:
     )
 
 
-def _counting(instruction: Instruction, n_threads: int, depths: list[int]) -> Iterator[Instruction]:
+def _after_the_addresses(instruction: Instruction) -> tuple[Operand, ...]:
+    return instruction.operands[instruction.operands.index(instruction.addresses[-1]) + 1 :]
+
+
+def _counting(instruction: Instruction, waits_for_the_block: bool, depths: list[int]) -> Iterator[Instruction]:
     def assignment(target: Register, source: Register, step: int = 0) -> Instruction:
         return replace(instruction, opcode="add", modifiers=("s64",), operands=(target, source, Immediate(step)))
 
-    if synchronisation.waits_for_the_block(instruction, n_threads):
+    if waits_for_the_block:
         yield assignment(BLOCK_BARRIERS, BLOCK_BARRIERS, 1)
         yield from (assignment(arrived("block", n), arrived("thread", n)) for n in depths)
     elif synchronisation.waits_for_the_warp(instruction):
@@ -97,13 +115,3 @@ def _counting(instruction: Instruction, n_threads: int, depths: list[int]) -> It
     if (n_pending := synchronisation.groups_left_pending(instruction)) in depths:
         assert n_pending is not None
         yield assignment(arrived("thread", n_pending), COMMITS, -n_pending)
-
-
-def _is_a_poll(kernel: Function, label: str) -> bool:
-    """Whether the label heads a loop that only waits for an mbarrier. Its marker then stays before the loop."""
-    at = kernel.labels[label]
-    if at >= len(kernel.instructions) or not synchronisation.waits_on_an_mbarrier(kernel.instructions[at]):
-        return False
-    names = {Name(name) for name, place in kernel.labels.items() if place == at}
-    jumps = [i for i, it in enumerate(kernel.instructions) if it.opcode == "bra" and not names.isdisjoint(it.operands)]
-    return all(at < jump <= at + _LONGEST_POLL for jump in jumps)

@@ -1,6 +1,8 @@
 """Which instructions use shared memory, and which make threads wait for one another."""
 
-from kernellib.audit.ptx.syntax import Immediate, Instruction
+from collections.abc import Sequence
+
+from kernellib.audit.ptx.syntax import Immediate, Instruction, Operand
 
 _ALL_LANES = (-1, (1 << 32) - 1)
 # These take a matrix from shared memory through a descriptor, which is no address operand.
@@ -26,9 +28,26 @@ def waits_for_the_block(instruction: Instruction, n_threads: int) -> bool:
         return False
     if not {"warp", "cluster"}.isdisjoint(instruction.modifiers):
         return False
-    # A reduction has its result before the barrier's number and thread count, and its predicate after them.
-    named = instruction.operands[1:-1] if "red" in instruction.modifiers else instruction.operands
-    return named[1:] in ((), (Immediate(n_threads),))
+    return barrier_operands(instruction)[1:] in ((), (Immediate(n_threads),))
+
+
+def only_arrives(instruction: Instruction) -> bool:
+    is_named = instruction.opcode in ("bar", "barrier") and "cluster" not in instruction.modifiers
+    return is_named and "arrive" in instruction.modifiers
+
+
+def block_barriers(instructions: Sequence[Instruction], n_threads: int) -> frozenset[Instruction]:
+    """Those that every thread passes. At one whose number `bar.arrive` may name, some threads only arrive."""
+    named = {number for it in instructions if only_arrives(it) for number in it.operands[:1]}
+    is_computed = not all(isinstance(it, Immediate) for it in named)
+
+    def may_be_shared(operands: tuple[Operand, ...]) -> bool:
+        if not named or not operands:
+            return False
+        return operands[0] in named or not isinstance(operands[0], Immediate) or (is_computed and len(operands) > 1)
+
+    waiting = (it for it in instructions if waits_for_the_block(it, n_threads))
+    return frozenset(it for it in waiting if not may_be_shared(barrier_operands(it)))
 
 
 def waits_for_the_warp(instruction: Instruction) -> bool:
@@ -37,6 +56,16 @@ def waits_for_the_warp(instruction: Instruction) -> bool:
 
 def waits_on_an_mbarrier(instruction: Instruction) -> bool:
     return instruction.opcode == "mbarrier" and not {"try_wait", "test_wait"}.isdisjoint(instruction.modifiers)
+
+
+def ends_a_group(instruction: Instruction) -> bool:
+    """Whether it commits or waits for asynchronous copies or products."""
+    return not {"commit_group", "wait_group", "wait_all"}.isdisjoint(instruction.modifiers)
+
+
+def barrier_operands(instruction: Instruction) -> tuple[Operand, ...]:
+    """A reduction has its result before the barrier's number and thread count, and its predicate after them."""
+    return instruction.operands[1:-1] if "red" in instruction.modifiers else instruction.operands
 
 
 def groups_left_pending(instruction: Instruction) -> int | None:

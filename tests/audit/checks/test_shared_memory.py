@@ -151,7 +151,7 @@ def test_an_accumulator_from_torch_empty_is_an_assumption(run_case):
 
 
 @pytest.mark.parametrize(("last", "bounds"), [(127, "proved"), (128, "fault")])
-def test_a_store_to_another_block_of_the_cluster_has_bounds_but_no_known_order(run_case, last, bounds):
+def test_a_store_to_another_block_of_the_cluster_has_bounds(run_case, last, bounds):
     source = f"""__global__ void __cluster_dims__(2) k() {{
         __shared__ int s[128];
         unsigned place = __cvta_generic_to_shared(s + {last} - threadIdx.x);
@@ -159,13 +159,7 @@ def test_a_store_to_another_block_of_the_cluster_has_bounds_but_no_known_order(r
         asm volatile("st.shared::cluster.u32 [%0], %1;" :: "r"(place), "r"(threadIdx.x));
     }}"""
     checks = run_case(lambda: audit.cuda_kernel(source, "k")(2, 128), None).checks
-    assert (checks["shared-bounds"], checks["race"]) == (bounds, "undecided")
-
-
-def test_a_barrier_that_is_not_modelled_never_gives_a_fault(run_case):
-    wait = 'asm volatile("bar.sync %0, 64;" :: "r"(1 + t / 64) : "memory")'
-    run = run_case(case(filled(EXCHANGE, WAIT=wait, PARTNER=32)), "undecided")
-    assert [gap.checks for gap in run.gaps] == [("race",)]
+    assert (checks["shared-bounds"], checks["race"]) == (bounds, "proved")
 
 
 @pytest.mark.parametrize("first_seed", [0, 30])

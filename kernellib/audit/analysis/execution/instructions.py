@@ -11,7 +11,7 @@ from kernellib.audit.analysis.execution.results import Excuse, PureFunction, Val
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import arithmetic, logic, words
 from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, WRAP, ZERO, Expr, constant, table
-from kernellib.audit.analysis.symbolic.rewrite import from_threads
+from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine
 from kernellib.audit.ptx import isa
 from kernellib.audit.ptx.instrumenting import Marker
 from kernellib.audit.ptx.slicing import crosses_threads, is_float_arithmetic, is_hint, may_touch_global
@@ -150,8 +150,11 @@ def _mapa(state: State, instruction: Instruction) -> bool:
     """All blocks of a cluster have the same arrays. An access to such an address says itself that it may be remote."""
     if "shared::cluster" not in instruction.modifiers:
         return False
-    (source,) = _sources(state, instruction, 1)
-    state.assign(instruction, instruction.operands[0], Value(source.expr, None, (source,)))
+    source, rank = _sources(state, instruction, 2)
+    address = (
+        markers.in_block(machine(source.expr), machine(rank.expr)) if state.constants.has_clusters else source.expr
+    )
+    state.assign(instruction, instruction.operands[0], Value(address, instruction, (source, rank)))
     return True
 
 

@@ -4,14 +4,15 @@ Most pairs never meet, which the addresses alone show. The rest need the counts 
 with nothing to order it needs the values, to tell whether a loaded one is used and whether two stored ones differ.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kernellib.audit.analysis.explain.explainer import gap, why_unproved
 from kernellib.audit.analysis.proof.equations import Outcome
 from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, negate
-from kernellib.audit.checks.races import ordering, values, wording
+from kernellib.audit.checks.pipelines import runs
+from kernellib.audit.checks.races import in_pipelines, ordering, values, wording
 from kernellib.audit.checks.races.meeting import lanes_of, meet
 from kernellib.audit.checks.races.pairs import Pair, Pairs, Scope
 from kernellib.audit.checks.races.sides import Side
@@ -25,7 +26,7 @@ _SMALL_KERNEL = 1500
 
 
 def check(subject: Subject) -> Iterator[Remark]:
-    tensors = tuple(map(_with_room_to_differ, subject.launch.tensors))
+    given, tensors = subject, tuple(map(_with_room_to_differ, subject.launch.tensors))
     widened = {new.name for new, old in zip(tensors, subject.launch.tensors, strict=True) if new is not old}
     if widened:
         subject = subject.of(replace(subject.launch, tensors=tensors))
@@ -33,7 +34,7 @@ def check(subject: Subject) -> Iterator[Remark]:
     scopes += [Scope(same_program=True, shared=False)]
     scopes += [Scope(same_program=True, shared=True)] * (not subject.launch.compiler_manages_shared_memory)
     for scope in scopes:
-        for remark in _check_scope(subject, scope):
+        for remark in _check_shared(given, subject, scope) if scope.shared else _check_scope(subject, scope):
             if isinstance(remark, Finding) and (names := _read_at_two_places(remark) & widened):
                 # A compiler drops the index into a pool of one slot, so no room to differ can help.
                 yield wording.distinct_at(remark, sorted(names))
@@ -58,12 +59,26 @@ def _with_room_to_differ(tensor: TensorArgument) -> TensorArgument:
     return replace(tensor, storage=replace(tensor.storage, values=wider))
 
 
+def _check_shared(given: Subject, subject: Subject, scope: Scope) -> Iterable[Remark]:
+    """The counts of barriers settle a block of any length at once, so they go first wherever they may be enough."""
+
+    def compare_values(pair: Pair) -> list[Remark]:
+        view = subject.instrumented(follows_floats=True)
+        return [*_judge(view, scope, {pair}, is_unordered=True), *subject.gaps_in(view)]
+
+    if runs.is_pipeline(given):
+        return in_pipelines.check(given, compare_values)
+    if not runs.has_other_barriers(given):
+        return _check_scope(subject, scope)
+    remarks = list(_check_scope(subject, scope))
+    if not any(isinstance(it, Gap) for it in remarks):
+        return remarks
+    return in_pipelines.check(given, compare_values)
+
+
 def _check_scope(subject: Subject, scope: Scope) -> Iterator[Remark]:
     launch = subject.launch
     pairs: set[Pair] | None = None
-    if scope.same_program and (pipeline := ordering.pipeline(subject.main)) is not None:
-        yield gap(launch, pipeline, "the threads of a block may race: the order that mbarriers give is not modelled")
-        return
     if scope.same_program and launch.compiler_manages_shared_memory:
         # Nearly every element of a Triton kernel stays with one thread, which needs no second execution to show.
         pairs = set()
@@ -109,7 +124,8 @@ def _why_hopeless(view: View, outcome: Outcome) -> str | None:
     return None
 
 
-def _judge(view: View, scope: Scope, pairs: set[Pair] | None) -> Iterator[Remark]:
+def _judge(view: View, scope: Scope, pairs: set[Pair] | None, *, is_unordered: bool = False) -> Iterator[Remark]:
+    """With `is_unordered`, it is known that no barrier orders the pairs."""
     reported: set[Pair] = set()
     candidates = Pairs(view, scope)
     for pair, first, second in candidates.among(pairs, reported):
@@ -119,7 +135,7 @@ def _judge(view: View, scope: Scope, pairs: set[Pair] | None) -> Iterator[Remark
             yield from _assumptions(view, first, outcome)
             continue
         reported.add(pair)
-        if (order := ordering.unmodelled_order(view, same_program=scope.same_program)) is not None:
+        if not is_unordered and (order := ordering.unmodelled_order(view, same_program=scope.same_program)):
             why = wording.unmodelled(order, view.launch)
         elif scope.shared and any("bulk" in it.access.instruction.modifiers for it in (first, second)):
             why = "the end of a bulk copy is not modelled"

@@ -87,24 +87,22 @@ def _comes_before(first: Side, second: Side) -> Expr:
     return before
 
 
-def pipeline(view: View) -> Instruction | None:
-    """A wait on an mbarrier that the kernel's author has placed. What it hands over can be proved in no other way."""
-    instructions = () if view.launch.compiler_manages_shared_memory else dataflow(view.execution.flow).instructions
-    return next((it for it in instructions if synchronisation.waits_on_an_mbarrier(it)), None)
-
-
 def unmodelled_order(view: View, *, same_program: bool) -> Instruction | None:
     """An instruction with which the kernel may order its threads in a way that the counts of barriers do not show."""
-    flow = view.execution.flow
-    steering = dataflow(flow).steering()
-    for instruction in (it for block in flow.blocks for it in block.instructions):
+    instructions = (
+        dataflow(view.execution.flow).instructions if same_program or view.launch.cluster != (1, 1, 1) else ()
+    )
+    barriers = (it for it in instructions if synchronisation.orders_in_another_way(it, view.n_threads))
+    return flag_or_lock(view, same_program=same_program) or next(barriers, None)
+
+
+def flag_or_lock(view: View, *, same_program: bool) -> Instruction | None:
+    """An atomic or volatile access orders nothing unless some thread branches on it."""
+    flow = dataflow(view.execution.flow)
+    steering = flow.steering()
+    for instruction in (it for it in flow.instructions if it.opcode != "mbarrier"):
         may_be_a_flag = synchronisation.is_atomic(instruction) or "volatile" in instruction.modifiers
-        if may_be_a_flag and instruction.opcode != "mbarrier":
-            # A flag or a lock orders nothing unless some thread branches on it.
-            if not steering.isdisjoint(instruction.writes) and (same_program or may_touch_global(instruction)):
-                return instruction
-        elif synchronisation.orders_in_another_way(instruction, view.n_threads) and (
-            same_program or view.launch.cluster != (1, 1, 1)
-        ):
+        is_in_reach = same_program or may_touch_global(instruction)
+        if may_be_a_flag and is_in_reach and not steering.isdisjoint(instruction.writes):
             return instruction
     return None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE
 from kernellib.audit.analysis.execution.results import MemoryAccess
@@ -32,6 +33,11 @@ def perhaps_harmless(first: MemoryAccess, second: MemoryAccess) -> str:
     if "load" in (first.operation, second.operation):
         return "they meet with nothing to order them, but the loaded value may be discarded"
     return "they meet with nothing to order them, but they may store the same value"
+
+
+def perhaps_apart(first: MemoryAccess, second: MemoryAccess) -> str:
+    unknown = "whether the loaded value is used, or " * ("load" in (first.operation, second.operation))
+    return f"no barrier is known to order them, and it is not known {unknown}whether they meet"
 
 
 def distinct(launch: Launch, store: MemoryAccess, names: list[str]) -> Iterator[Assumption | Finding]:
@@ -86,6 +92,34 @@ def finding(view: View, first: Lane, second: Lane, *, shared: bool) -> Finding:
         one.witness,
         race=Race("shared" if shared else "global", offset, one, other),
     )
+
+
+def finding_in_a_pipeline(view: View, first: Lane, second: Lane) -> Finding:
+    """Both are in shared memory, which may be another block's."""
+    found, accesses = finding(view, first, second, shared=True), (first.access, second.access)
+    assert found.race is not None
+    one, other = found.race.first, found.race.second
+    message, byte = found.message, f"byte {found.race.offset_bytes:,} of {one.tensor}"
+    advice = (
+        "Read a stage only after the wait for its full barrier, and fill it again only after every reader has released "
+        "it. Check that wait's parity and stage, and the barrier's counts of arrivals and of bytes."
+    )
+    if one.witness.program != other.witness.program:
+        message = (
+            f"This line {VERBS[one.operation]} {byte}, which another block of the cluster {VERBS[other.operation]}"
+        )
+        message += ", and nothing orders the two."
+    if any(it.instruction.opcode == "wgmma" for it in accesses):
+        message = f"This line {VERBS[one.operation]} {byte}, while an asynchronous product may be reading it."
+        advice += " A product reads its operands until wgmma.wait_group has passed."
+    if first.access.instruction.opcode == "mbarrier" and first.access.operation == "store":
+        message = f"This line initialises the mbarrier at {byte}, which another thread may use before that."
+        advice = "Put a barrier for the block, or for the cluster, between the initialisation and the first use."
+    elif any("bulk_group" in it.instruction.modifiers for it in accesses):
+        advice = "Pass a barrier before the bulk store, and wait for its group before its source is written again."
+    elif not any(it.instruction.opcode == "mbarrier" for it in view.execution.steps):
+        advice = "Make both threads pass one barrier between the two accesses, and check its number and thread count."
+    return replace(found, message=message, advice=advice)
 
 
 def _racing_access(view: View, lane: Lane) -> RacingAccess:

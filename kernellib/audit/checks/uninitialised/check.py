@@ -12,8 +12,9 @@ from kernellib.audit.analysis.explain.sites import Site, site_of
 from kernellib.audit.analysis.proof.evaluation import variables_in
 from kernellib.audit.analysis.symbolic.expression import TRUE, Expr
 from kernellib.audit.analysis.uses import Use
+from kernellib.audit.checks.pipelines import runs
 from kernellib.audit.checks.subject import Remark, Subject, View
-from kernellib.audit.checks.uninitialised import wording
+from kernellib.audit.checks.uninitialised import in_pipelines, wording
 from kernellib.audit.checks.uninitialised.memory import Memory, memories, reads
 from kernellib.audit.checks.uninitialised.reading import Reading
 from kernellib.audit.model.findings import Finding, Gap
@@ -25,9 +26,19 @@ def check(subject: Subject) -> Iterator[Remark]:
             yield wording.accumulator(subject.main, memory.accesses[0])
     yield from _check_space(subject, subject.main, shared=False)
     if not subject.launch.compiler_manages_shared_memory:
-        view = subject.instrumented()
-        # An access that is not modelled may write anything.
-        yield from subject.gaps_in_shared_memory(view) or _check_space(subject, view, shared=True)
+        yield from _check_shared(subject)
+
+
+def _check_shared(subject: Subject) -> list[Remark]:
+    """Where warps wait for one another in different branches, the order of the code is not the order in time."""
+    if runs.is_pipeline(subject):
+        return list(in_pipelines.check(subject))
+    view = subject.instrumented()
+    # An access that is not modelled may write anything.
+    remarks = list(subject.gaps_in_shared_memory(view) or _check_space(subject, view, shared=True))
+    if any(isinstance(it, Gap) for it in remarks) and runs.has_other_barriers(subject):
+        return list(in_pipelines.check(subject))
+    return remarks
 
 
 def _check_space(subject: Subject, coarse: View, *, shared: bool) -> Iterator[Remark]:

@@ -1,0 +1,119 @@
+"""Pipelines of mbarriers, named barriers and exchanges in a cluster: each right, and with one mistake at a time."""
+
+import pytest
+
+from tests.audit.checks import staged_programs
+from tests.audit.checks.pipeline_kernels import KERNELS, case
+
+RING, COUNTED, AHEAD = "a copying warp", "stages that are counted", "one thread that fetches ahead"
+EXCHANGE = "an exchange in a cluster"
+PLAIN_ARRIVAL = "arrive(full + i % 3)"
+AFTER_COPIES = 'asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" :: "r"(SHARED(full + i % 3)));'
+RIGHT = {
+    **{name: (name, {}) for name in KERNELS},
+    "a hundred thousand stages": (RING, {"n": 100_000}),
+    "many counted stages": (COUNTED, {"n": 5000}),
+    "many stages ahead": (AHEAD, {"n": 5000}),
+    "more stages in each block": (RING, {"TILES": "blockIdx.x % 20", "blocks": 100_000}),
+    "any length": (RING, {"TILES": "lengths[blockIdx.x]", "longest": 40}),
+    "any length of counted stages": (COUNTED, {"TILES": "lengths[blockIdx.x]", "longest": 9}),
+    "a peek before the wait": (
+        RING,
+        {"UNTIL_FULL": "if (!peek(full + i % 3, i / 3 & 1)) wait(full + i % 3, i / 3 & 1)"},
+    ),
+    "copies that hold the phase open": ("small copies", {"SIGNAL": AFTER_COPIES + PLAIN_ARRIVAL}),
+    "no stage is used twice": (RING, {"UNTIL_EMPTY": "", "n": 3}),
+    "an unwritten stage that is not used": (RING, {"STAGE": "i % 3][t]; float other = ring[2", "n": 1}),
+}
+FAULTY = {
+    "a read without a wait": (RING, {"UNTIL_FULL": ""}, "race"),
+    "a peek in place of a wait": (RING, {"UNTIL_FULL": "peek(full + i % 3, i / 3 & 1)"}, "race"),
+    "a refill without a wait": (RING, {"UNTIL_EMPTY": "", "n": 4}, "race"),
+    "a refill in one block of many": (
+        RING,
+        {"UNTIL_EMPTY": "", "TILES": "3 + (blockIdx.x == 777)", "blocks": 999},
+        "race",
+    ),
+    "a refill at one length": (RING, {"UNTIL_EMPTY": "", "TILES": "lengths[blockIdx.x]", "longest": 4}, "race"),
+    "a wait that is left out once": (
+        RING,
+        {"UNTIL_FULL": "if (i != 7001) wait(full + i % 3, i / 3 & 1)", "n": 9000},
+        "race",
+    ),
+    "a release before the read": (
+        RING,
+        {"UNTIL_FULL": "wait(full + i % 3, i / 3 & 1); arrive(empty + i % 3)", "RELEASE": ""},
+        "race",
+    ),
+    "the other parity": (RING, {"UNTIL_FULL": "wait(full + i % 3, ~(i / 3) & 1)"}, "race"),
+    "a parity that stays": (COUNTED, {"FLIP": ""}, "race"),
+    "a parity that starts again": (COUNTED, {"RESTART": "parity = 0", "n": 3}, "race"),
+    "the next stage": (RING, {"STAGE": "(i + 1) % 3"}, "race"),
+    "the release of another stage": (RING, {"RELEASE": "arrive(empty + (i + 1) % 3)"}, "barrier"),
+    "half the bytes": (RING, {"BYTES": 256}, "race"),
+    "the bytes of one copy of two": (COUNTED, {"BYTES": 256}, "race"),
+    "twice the bytes": (RING, {"BYTES": 1024}, "barrier"),
+    "too few readers": (RING, {"READERS": 96}, "race"),
+    "one reader": (RING, {"READERS": 1}, "race"),
+    "too few warps": (COUNTED, {"READERS": 3}, "race"),
+    "too many readers": (RING, {"READERS": 160}, "barrier"),
+    "a producer that waits first": (RING, {"UNTIL_EMPTY": "wait(empty + i % 3, i / 3 & 1)"}, "barrier"),
+    "a lane that speaks for its warp": (COUNTED, {"LANES_DONE": ""}, "race"),
+    "no barrier after the initialisation": (RING, {"READY": ""}, "race"),
+    "no barrier before the refill": (AHEAD, {"ALL_DONE": ""}, "race"),
+    "an arrival that does not wait for the copies": ("small copies", {"SIGNAL": PLAIN_ARRIVAL}, "race"),
+    "a named barrier a lap late": ("named barriers", {"LEAD": 4}, "race"),
+    "an arrival in place of a wait": ("named barriers", {"TAKE": "arrive"}, "race"),
+    "a partner in the other half": ("a barrier for each half", {"PARTNER": 64}, "race"),
+    "one number for both halves": ("a barrier for each half", {"NUMBER": 1}, "race"),
+    "a count for more threads than come": ("a barrier for each half", {"THREADS": 96}, "barrier"),
+    "a source that is still being stored": ("a bulk store", {"PENDING": 2}, "race"),
+    "a store before the tile is filled": ("a bulk store", {"FILLED": ""}, "race"),
+    "a tile that is partly filled": ("a bulk store", {"WRITERS": 100}, "uninitialised"),
+    "a stage that is never filled": (RING, {"STAGE": 2, "n": 2}, "uninitialised"),
+    "one phase for two steps": ("libcu++", {"AGAIN": ""}, "race"),
+    "one mailbox": (EXCHANGE, {"BOX": 0}, "race"),
+    "one place for both senders": (EXCHANGE, {"SENDER": 0}, "uninitialised"),
+    "the bytes of one block": (EXCHANGE, {"BYTES": 16}, "race"),
+    "a neighbour that may not have started": (EXCHANGE, {"READY": "__syncthreads()"}, "race"),
+    "a neighbour that may not have stored": ("a neighbour's memory", {"READY": "__syncthreads()"}, "race"),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_pipeline_is_proved(run_case, name):
+    kernel, changes = RIGHT[name]
+    run_case(case(kernel, **changes))
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_a_mistake_is_a_fault(run_case, name):
+    kernel, changes, kind = FAULTY[name]
+    assert run_case(case(kernel, **changes), "fault").findings[0].kind == kind
+
+
+def test_a_race_names_the_copy_and_the_read_of_one_stage(run_case):
+    findings = run_case(case(RING, UNTIL_EMPTY="", n=4), "fault").findings
+    finding = next(it for it in findings if it.race.second.operation == "load")
+    copy, read = finding.race.first, finding.race.second
+    assert (copy.operation, copy.witness.thread[0], read.operation) == ("store", 128, "load")
+    assert finding.race.offset_bytes == 4 * (127 - read.witness.thread[0])
+
+
+def test_a_hang_gives_the_counts(run_case):
+    assert "only 128 of its 160 arrivals" in run_case(case(RING, READERS=160), "fault").findings[0].message
+    assert "512 bytes more" in run_case(case(RING, BYTES=1024), "fault").findings[0].message
+
+
+def test_a_wait_that_depends_on_floats_is_not_proved(run_case):
+    run = run_case(case(RING, UNTIL_FULL="if (x[i] > 0) wait(full + i % 3, i / 3 & 1)"), "undecided")
+    assert "floating-point data" in run.gaps[0].reason
+
+
+@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+def test_random_pipelines_agree_with_every_interleaving(first_seed):
+    for seed in range(first_seed, first_seed + 20):
+        possible, verdict, faults = staged_programs.compare(seed)
+        assert possible is None or faults <= possible, seed
+        assert verdict != "clean" or not possible, seed
+        assert verdict == "clean" or seed % 4, "a pipeline without a change is right"
