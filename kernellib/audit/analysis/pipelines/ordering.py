@@ -56,9 +56,8 @@ class Order:
             return partial(self._wait_for_groups if operands else self._commit, runner, queue, *operands)
         barrier = self.barrier_of(runner, event)
         if kind in ("block", "warp", "matrices", "products", "cluster"):
-            if "wait" in instruction.modifiers or "arrive" not in instruction.modifiers:
-                self._awaited.add((runner, barrier))
             if "wait" in instruction.modifiers:
+                self._awaited.add((runner, barrier))
                 return partial(self._wait_for_own_phase, runner, barrier, number)
             if "arrive" in instruction.modifiers:
                 return partial(self._arrive, runner, barrier, number, 1, 0)
@@ -159,7 +158,9 @@ class Order:
         self.forget(bit)
         return bit
 
-    def _arrive(self, runner: Runner, barrier: Barrier, number: int, count: int, nbytes: int) -> bool:
+    def _arrive(
+        self, runner: Runner, barrier: Barrier, number: int, count: int, nbytes: int, *, waits: bool = False
+    ) -> bool:
         if barrier.expected is None:
             return False
         n_threads = min(runner.size - runner.arrived, -(-barrier.pending // max(count, 1)))
@@ -181,14 +182,15 @@ class Order:
         barrier.expected -= n_threads * count * ("arrive_drop" in self._events[number].action.instruction.modifiers)
         barrier.present |= {runner.number}
         self.counts_on_exits |= barrier.name[0] == "block" and barrier.has_lost_members
-        if (runner, barrier) in self._awaited:
+        if waits or (runner, barrier) in self._awaited:
             runner.handed[barrier] = None
         self._end_phase_if_complete(barrier, number)
         return not runner.arrived
 
     def _meet(self, runner: Runner, barrier: Barrier, number: int) -> bool:
+        """A warp that has made a `bar.arrive` in this phase counts again."""
         has_arrived = barrier in runner.handed and not runner.arrived
-        has_arrived = has_arrived or self._arrive(runner, barrier, number, 1, 0)
+        has_arrived = has_arrived or self._arrive(runner, barrier, number, 1, 0, waits=True)
         if not has_arrived or not self._wait_for_own_phase(runner, barrier, number):
             return False
         del runner.handed[barrier]

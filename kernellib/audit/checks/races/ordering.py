@@ -6,7 +6,7 @@ from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.symbolic.arithmetic import divide
 from kernellib.audit.analysis.symbolic.expression import FALSE, Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, differs, is_zero, less, negate
-from kernellib.audit.analysis.symbolic.rewrite import machine
+from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine
 from kernellib.audit.checks.races.sides import Side
 from kernellib.audit.checks.subject import View
 from kernellib.audit.ptx import synchronisation
@@ -34,10 +34,31 @@ def unordered_in_one_block(view: View, first: Side, second: Side, *, shared: boo
         # Of a warp's lanes, one alone is elected for a tiled copy.
         at_once = _at_once(first, second) if first.site == second.site and first.access.box is None else FALSE
         conditions.append(any_of([negate(same_warp), at_once]))
+    elif not shared and first.site == second.site and all(_is_alike_in_a_warp(view, it) for it in (first, second)):
+        # CuTe DSL elects no lane for a TMA store, so each lane of the warp copies the same bytes to the same place.
+        conditions.append(
+            negate(all_of([same_warp, is_zero(first.position - second.position), _at_once(first, second)]))
+        )
     if first.access.moment is not None:
         for earlier, later in ((first, second), (second, first)):
             conditions.append(negate(_has_finished(earlier, later, same_thread, same_warp, shared)))
     return all_of(conditions)
+
+
+def is_a_bulk_store(access: MemoryAccess) -> bool:
+    return access.operation == "store" and "bulk" in access.instruction.modifiers
+
+
+def _is_alike_in_a_warp(view: View, side: Side) -> bool:
+    """Whether it is a bulk store whose source and target are the same in all the lanes of a warp."""
+    stores = [it.access for it in side.footprint.members]
+    if not all(map(is_a_bulk_store, stores)):
+        return False
+    instructions = {it.instruction for it in stores}
+    sources = [it for it in view.execution.shared_accesses if it.instruction in instructions]
+    exprs = [it.offset for it in (*stores, *sources)] + [it.box.first for it in stores if it.box]
+    first_lane = from_threads([thread - thread % WARP_SIZE for thread in range(view.n_threads)])
+    return {it.instruction for it in sources} == instructions and all(first_lane(it) is it for it in exprs)
 
 
 def is_asynchronous(access: MemoryAccess) -> bool:

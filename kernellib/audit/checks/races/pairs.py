@@ -76,7 +76,8 @@ class Pairs:
         view, member = self._view, self._view.member(access)
         # Whatever a question does not need is left out, since it would keep lanes from sharing a point.
         thread = table(range(view.n_threads)) if self._scope.same_program else ZERO
-        position = constant(access.moment.position) if has_copies and access.moment else ZERO
+        has_place = has_copies or (self._scope.same_program and ordering.is_a_bulk_store(access))
+        position = constant(access.moment.position) if has_place and access.moment else ZERO
         if not view.options.follows_floats:
             return replace(member, extras=(thread, position))
         if access.operation == "load":
