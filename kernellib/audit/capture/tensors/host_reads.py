@@ -9,12 +9,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernellib.audit.capture import patches, recording, unknown
 from kernellib.audit.capture.frames import user_line
 from kernellib.audit.capture.recording import RandomInput
-from kernellib.audit.capture.tensors import contents, memory
+from kernellib.audit.capture.tensors import contents, memory, simulated
 from kernellib.audit.capture.unknown import Unknown, UnknownList, UnknownText
 from kernellib.audit.model.ranges.varying import Varying
 
 _NUMPY_ASSERTIONS = ("allclose", "equal", "almost_equal", "array_equal", "array_almost_equal", "array_less")
 _SAMPLED_INTEGERS = "Python read values from a random tensor. It got one sample, which holds both ends of the range."
+_COMPUTED = (
+    "Python reads an integer that a kernel computed from random inputs, or that depends on the order of its threads, "
+    "so the launches that follow are only a sample."
+)
 _SAMPLED_FLOATS = "Python read random floats as numbers. They count as fixed contents, like those of a list."
 
 
@@ -44,7 +48,10 @@ def possible_values(tensor: torch.Tensor) -> torch.Tensor | None:
     if (certain := certain_values(tensor)) is not None:
         return certain
     known = contents.known_of(tensor)
-    return None if any(source.from_unknown_scores for source in known.random_inputs) else known.sample
+    if known.sample is None and tensor.dtype in contents.INTEGERS:
+        simulated.note_need()
+    is_computed = any(isinstance(source, simulated.Computed) for source in known.random_inputs)
+    return known.sample if is_computed or not any(it.from_unknown_scores for it in known.random_inputs) else None
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor:
@@ -68,6 +75,8 @@ def mark_read(random_inputs: Iterable[RandomInput], both_ways: bool = False) -> 
         if not both_ways and source not in run.inputs_read:
             run.inputs_read.append(source)
             run.note(_SAMPLED_INTEGERS)
+            if isinstance(source, simulated.Computed):
+                run.gap(_COMPUTED, covered="one of its values")
 
 
 def item(tensor: torch.Tensor) -> Any:

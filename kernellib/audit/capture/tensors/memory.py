@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kernellib.audit.capture.tensors import contents, written
+from kernellib.audit.capture.tensors import contents, simulated, written
 from kernellib.audit.capture.tensors.bounds import Bounds, hull
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.capture.tensors.names import choose_names, variable_names
@@ -177,8 +177,15 @@ def apply_writes(tensors: Sequence[Named], writes: Iterable[Write]) -> None:
 def _after(write: Write, elements: torch.Tensor) -> Known:
     if write.contents:
         return Known(torch.frombuffer(bytearray(write.contents), dtype=elements.dtype, count=len(elements)), exact=True)
+    if isinstance(write, simulated.SampledWrite):
+        sample = torch.frombuffer(bytearray(write.sample), dtype=elements.dtype, count=len(elements))
+        return Known(sample, bounds=_bounds_after(write, elements), random_inputs=write.random_inputs)
+    return Known(bounds=_bounds_after(write, elements))
+
+
+def _bounds_after(write: Write, elements: torch.Tensor) -> Bounds | None:
     stored = write.values
     if stored is None or stored.itemsize != elements.element_size():
-        return Known()
+        return None
     untouched = [] if write.complete else [contents.known_of(elements).range()]
-    return Known(bounds=contents.fitted(hull(Bounds(stored.low, stored.high, stored.step), *untouched), elements.dtype))
+    return contents.fitted(hull(Bounds(stored.low, stored.high, stored.step), *untouched), elements.dtype)

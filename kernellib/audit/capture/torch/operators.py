@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from kernellib.audit.capture import frames, recording
 from kernellib.audit.capture.recording import RandomInput
-from kernellib.audit.capture.tensors import contents, derivations, escapes, host_reads, masks, written
+from kernellib.audit.capture.tensors import contents, derivations, escapes, host_reads, masks, simulated, written
 from kernellib.audit.capture.tensors.bounds import RULES, Bounds, Operand, constant
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.model.cells import short_place
@@ -240,6 +240,8 @@ class _Call:
                     _count_memory(output.untyped_storage())
         if sampled is None and self.name not in _UNINITIALISED and all(map(contents.is_small, outputs)):
             sampled = self._run_on_samples()
+        if not sampled and simulated.is_on():
+            sampled = self._any_choice(outputs)
         samples = sampled or []
         if self.targets:
             for target, sample in zip(self.targets, samples, strict=False):
@@ -296,6 +298,21 @@ class _Call:
         """An index that is chosen by comparing unknown floats may be any candidate, so any floats give a sample."""
         scores = self.args[0] if self.name in _CHOOSES and len(self.inputs) == 1 else None
         return scores is not None and scores.is_floating_point() and scores.numel() <= contents.MOST_INTEGERS
+
+    def _any_choice(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """A sample of the indices alone, where the scores are too many to be drawn."""
+        if self.name not in ("topk", "argmax", "argmin") or self.targets or self.has_samples:
+            return []
+        scores, chosen, axis = self.args[0], outputs[-1], self.given.get("dim", -1 if self.name == "topk" else None)
+        if not (scores.is_floating_point() and scores.dim() and chosen.is_meta and contents.on_device(chosen)):
+            return []
+        if axis is None or not contents.is_small(chosen) or not chosen.numel():
+            return []
+        # The indices of one row differ, since they are neighbours.
+        steps = torch.ones(chosen.shape, dtype=torch.int64).cumsum(axis) if self.name == "topk" else None
+        first = torch.randint(scores.shape[axis], chosen.shape if steps is None else steps.narrow(axis, 0, 1).shape)
+        indices = first if steps is None else (first + steps) % scores.shape[axis]
+        return [*(torch.empty(0) for _ in outputs[:-1]), indices]
 
     def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
         known = self.known.get(id(tensor))
