@@ -65,6 +65,7 @@ class _PartRun:
         self._request, self._tracker = request, Tracker(request.searched, request.sizes[request.name])
         self._run = Recording(self._on_launch, all_configs)
         self._proof = PartProof(proved=frozenset(CHECKS) - set(request.skip))
+        self._partly_written_at: dict[int, int] = {}
 
     def prove(self, call: Call) -> PartProof:
         triton_sizes.install()
@@ -85,10 +86,18 @@ class _PartRun:
     def _on_launch(self, captured: Captured) -> Sequence[Write]:
         launch, so_far = over_the_part(captured.launch, self._tracker), self._proof
         result = self._analyse(launch)
+        if result.verdict == "undecided" and (derived := captured.derived()) is not None:
+            related = over_the_part(derived, self._tracker)
+            if (closer := self._analyse(related)).proved > result.proved:
+                launch, result = related, closer
         if not result.proved >= set(OF_ADDRESSES) & so_far.proved:
             raise _Unproved(_first_gap(result, launch))
+        suspects = [self._partly_written_at.get(it.storage.address) for it in launch.tensors]
+        lost_here = "uninitialised" in so_far.proved - result.proved
+        self._partly_written_at |= launch.partly_written_at
         self._proof = replace(
             so_far,
+            suspect=next(filter(None, suspects), None) if lost_here else so_far.suspect,
             proved=so_far.proved & result.proved,
             fingerprints=(*so_far.fingerprints, varying_fingerprint(launch)),
             assumptions=(*so_far.assumptions, *result.assumptions),

@@ -71,14 +71,15 @@ class WholeRange:
             return OUT_OF_TIME_FOR_THE_RANGE
         skip = tuple(check for check in CHECKS if check not in checks)
         proof = self._session.prove_part(self._sizes | {self._name: size}, self._name, searched, skip)
-        if proof.gap is not None and self._session.has_time_for_the_range():
-            # The host code may take a way at this size that it takes at none of those tried.
-            self._run_at(size)
+        # The host code may take a way at this size that it takes at none of those tried.
+        if proof.gap is not None and self._session.has_time_for_the_range() and self._run_at(size).faulty_kernels:
+            return None
+        if proof.suspect is not None and proof.suspect in searched and self._run_at(proof.suspect).faulty_kernels:
+            return None
         if proof.part is not None:
             self._proofs.append(proof)
             return None
-        if proof.suspect is not None and proof.suspect in searched:
-            self._run_at(proof.suspect)
+        if proof.suspect is not None:
             return Gap("", "", 0, f"a counterexample at {self._name}={proof.suspect:,} is no fault in an ordinary run")
         if proof.is_for_one_size and (size in searched[:_SMALL_SIZES] or len(self._alone) < _MOST_OTHER_SINGLE_SIZES):
             self._alone |= {size} - set(searched[:_SMALL_SIZES])

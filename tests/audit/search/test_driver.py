@@ -1,6 +1,7 @@
 """Kernels that fail only at sizes which their own constants suggest. They share one worker."""
 
 import json
+import operator
 
 import pytest
 import torch
@@ -80,7 +81,8 @@ def right(n):
 
 
 def any_case(name, n):
-    globals()[name](n)
+    # A plain number keeps the range from being proved, so that only the choice of sizes can find a fault.
+    globals()[name](operator.index(n))
 
 
 @pytest.fixture(scope="module")

@@ -53,6 +53,11 @@ def diagonal(out, n):
     tl.store(out + tl.program_id(0) * (n + 1), 1.0)
 
 
+@triton.jit
+def fill_splits(out, n, n_splits):
+    tl.store(out + tl.program_id(1) * n + tl.program_id(0), 1.0, mask=tl.program_id(1) < n_splits)
+
+
 @triton.autotune([triton.Config({"EXTRA": 0}), triton.Config({"EXTRA": 1})], key=["n"])
 @triton.jit
 def mark_last(out, n, flag, EXTRA: tl.constexpr):
@@ -115,6 +120,18 @@ def unwritten_tail(n, wrong):
     scaled_copy[(triton.cdiv(n + 3000, 128),)](empty(n + 3000), scratch, n + 3000, 1.0, 128)
 
 
+def rows_as_long_as_the_size(n, wrong):
+    scratch = empty(3, n)
+    fill_splits[(n, 3)](scratch, n, 3 - wrong * is_rare(n))
+    scaled_copy[(triton.cdiv(3 * n, 128),)](empty(3, n), scratch, 3 * n, 1.0, 128)
+
+
+def converting(n, wrong):
+    out = empty(int(n)) / n
+    n_ones = int(torch.ones(n, device="cuda", dtype=torch.int32).sum().item())
+    fill[(int(math.ceil(float(n) / 128)),)](out, n_ones + wrong * is_rare(n), 128)  # noqa: RUF046
+
+
 def second_configuration(n, wrong):
     mark_last[(1,)](empty(n), n, (2999 - sum_of_remainders(n)) // 2999 * wrong)
 
@@ -145,7 +162,7 @@ def comparing_floats(n, wrong):
 
 RARELY_WRONG = [
     *(doubling_block, forward_and_backward, cached_grid, random_slots, places_in_order),
-    *(racing_programs, unwritten_tail, second_configuration),
+    *(racing_programs, unwritten_tail, rows_as_long_as_the_size, converting, second_configuration),
 ]
 OPAQUE = [looked_up, swallowing_errors, telling_types_apart, comparing_floats]
 CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square)}

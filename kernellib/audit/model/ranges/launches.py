@@ -34,6 +34,8 @@ class RangedLaunch(Launch):
     tracker: Tracker
     # By tensor, the ends of a range of values that depend on the size. Its `values` hold those at every size.
     value_limits: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # The analysis notes here, by a storage's address, a size at which the launch may leave some of it unwritten.
+    partly_written_at: dict[int, int] = field(default_factory=dict)
 
 
 def over_the_part(launch: Launch, tracker: Tracker) -> RangedLaunch:

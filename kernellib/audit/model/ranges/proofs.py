@@ -34,7 +34,7 @@ class PartProof:
     assumptions: tuple[Assumption, ...] = ()
     # The first thing that kept a check from being proved.
     gap: Gap | None = None
-    # A size at which some check has a counterexample.
+    # A size at which some check has a counterexample, or at which a storage that is read may be partly unwritten.
     suspect: int | None = None
     # Whether the run was given up because its part had shrunk to its own size.
     is_for_one_size: bool = False
