@@ -7,7 +7,7 @@ from functools import partial
 
 from kernellib.audit.capture import recording
 from kernellib.audit.capture.recording import Captured
-from kernellib.audit.capture.tensors import derivations, memory
+from kernellib.audit.capture.tensors import derivations, memory, simulated
 from kernellib.audit.model.findings import Write
 from kernellib.audit.model.records import Launch
 
@@ -18,7 +18,8 @@ def submit(launch: Launch, tensors: list[memory.Named], variant: str, config: st
     """Have `launch` analysed, with `tensors` and any others that its parameters point at."""
     words = [word for data in launch.parameters for (word,) in struct.iter_unpack("<Q", data[: len(data) // 8 * 8])]
     tensors = tensors + memory.pointed_at(words, tensors)
-    return tensors, recording.current().on_launch(_capture(launch, tensors, variant, config, cautious=False))
+    captured = _capture(launch, tensors, variant, config, cautious=False)
+    return tensors, simulated.added_to(recording.current().on_launch(captured), captured.launch, tensors)
 
 
 def _capture(

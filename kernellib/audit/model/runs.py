@@ -31,6 +31,8 @@ class Request:
     skip: tuple[Check, ...] = ()
     # If this is set, only these autotune configurations and the first are audited.
     also_configs: frozenset[str] | None = None
+    # Whether to simulate the kernels that compute integers.
+    simulates: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Ending:
     # The most that the tensors made in this run would take on a card at one time.
     peak_bytes: int = 0
     passed_over: tuple[PassedOver, ...] = ()
+    # Whether Python or a launch may have taken integers that a kernel computed, and whose values were not known.
+    lacks_computed_values: bool = False
 
 
 @dataclass(frozen=True)

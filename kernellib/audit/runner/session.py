@@ -55,6 +55,9 @@ class Session:
         request = Request(sizes, quick, self._deadline, self._timeout * share, keep_launches, skip, also_configs)
         start = time.monotonic()
         run = self._worker.run(request, output)
+        has_time = self._deadline - time.monotonic() > time.monotonic() - start
+        if run.gaps and not run.ending.final and run.ending.lacks_computed_values and has_time:
+            run = _better(run, self._worker.run(replace(request, simulates=True), None))
         if also_configs is None:
             self._seconds_for_configs -= time.monotonic() - start
         self._first_run_ended = min(self._first_run_ended, time.monotonic())
@@ -81,6 +84,16 @@ class Session:
         """Start-up does not count, so that a library that is slow to import is searched as well as any."""
         self.hurried = time.monotonic() - self._first_run_ended > self._timeout * _SHARE_FOR_THOROUGHNESS
         return self.hurried
+
+
+def _better(plain: Run, simulated: Run) -> Run:
+    """A sample may fail the case's own assertions, and is then no reason to think less of the first run."""
+    if simulated.ending.final and not simulated.faulty_kernels > plain.faulty_kernels:
+        return replace(plain, ending=replace(plain.ending, final=True))
+    if simulated.outcome == "raised" or not simulated.faulty_kernels >= plain.faulty_kernels:
+        return plain
+    found_more = simulated.faulty_kernels > plain.faulty_kernels or len(simulated.launches) > len(plain.launches)
+    return simulated if found_more or len(simulated.gaps) < len(plain.gaps) else plain
 
 
 @contextlib.contextmanager

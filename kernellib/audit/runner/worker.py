@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from kernellib.audit.analysis.geometry import view_extent
 from kernellib.audit.capture import frames, mocks, numbers, recording
 from kernellib.audit.capture.recording import Captured, Recording
+from kernellib.audit.capture.tensors import simulated
 from kernellib.audit.model.errors import UsageError
 from kernellib.audit.model.findings import Gap, Write
 from kernellib.audit.model.ranges.fingerprints import fingerprint
@@ -61,7 +63,7 @@ class _Server:
         signal.setitimer(signal.ITIMER_REAL, max(request.deadline - _WARNING_SECONDS - time.monotonic(), 1e-3))
         error = None
         try:
-            with recording.recorded(run):
+            with simulated.switched(request.simulates) as simulation, recording.recorded(run):
                 both_ways.call(lambda: self.call(request.sizes))
         except UsageError as mistake:
             self._send(mistake)
@@ -69,7 +71,7 @@ class _Server:
         except BaseException as raised:  # sys.exit and pytest.skip raise no `Exception`.
             error = _traceback_of(raised)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        self._send(ending_of(run, error, final=self.function is None))
+        self._send(replace(ending_of(run, error, self.function is None), lacks_computed_values=simulation.could_help))
 
     def call(self, sizes: dict[str, Any]) -> None:
         mocks.reseed()
