@@ -58,6 +58,12 @@ def fill_splits(out, n, n_splits):
     tl.store(out + tl.program_id(1) * n + tl.program_id(0), 1.0, mask=tl.program_id(1) < n_splits)
 
 
+@triton.jit
+def fill_requests(out, starts):
+    for i in range(tl.load(starts + tl.program_id(0)), tl.load(starts + tl.program_id(0) + 1)):
+        tl.store(out + i, tl.program_id(0))
+
+
 @triton.autotune([triton.Config({"EXTRA": 0}), triton.Config({"EXTRA": 1})], key=["n"])
 @triton.jit
 def mark_last(out, n, flag, EXTRA: tl.constexpr):
@@ -126,6 +132,12 @@ def rows_as_long_as_the_size(n, wrong):
     scaled_copy[(triton.cdiv(3 * n, 128),)](empty(3, n), scratch, 3 * n, 1.0, 128)
 
 
+def listed_offsets(n, wrong):
+    starts = torch.tensor([0, n, 2 * n], device="cuda", dtype=torch.int32)
+    fill_requests[(2,)](empty(2 * n), starts)
+    fill_requests[(3,)](empty(3 * n - wrong * is_rare(n)), torch.arange(0, 4 * n, n, device="cuda"))
+
+
 def converting(n, wrong):
     out = empty(int(n)) / n
     n_ones = int(torch.ones(n, device="cuda", dtype=torch.int32).sum().item())
@@ -162,7 +174,8 @@ def comparing_floats(n, wrong):
 
 RARELY_WRONG = [
     *(doubling_block, forward_and_backward, cached_grid, random_slots, places_in_order),
-    *(racing_programs, unwritten_tail, rows_as_long_as_the_size, converting, second_configuration),
+    *(racing_programs, unwritten_tail, rows_as_long_as_the_size, second_configuration),
+    *(listed_offsets, converting),
 ]
 OPAQUE = [looked_up, swallowing_errors, telling_types_apart, comparing_floats]
 CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square)}

@@ -6,11 +6,13 @@ import numpy as np
 
 from kernellib.audit.analysis.execution.pointer_tables import PointerTables
 from kernellib.audit.analysis.symbolic import contents
-from kernellib.audit.analysis.symbolic.arithmetic import divide
+from kernellib.audit.analysis.symbolic.arithmetic import divide, multiply
 from kernellib.audit.analysis.symbolic.derived import Elements
 from kernellib.audit.analysis.symbolic.expression import TRUE, WRAP, Atom, Expr, atoms_in, remembered
 from kernellib.audit.analysis.symbolic.logic import all_of, negate
+from kernellib.audit.analysis.symbolic.sizes import as_expression
 from kernellib.audit.analysis.symbolic.words import Word, cast, pack
+from kernellib.audit.model.ranges.launches import VaryingProgression
 from kernellib.audit.model.records import TensorArgument, ValueRange
 
 # Enough for a table of a thousand tensors, whose choices form a balanced tree.
@@ -115,6 +117,8 @@ class GlobalMemory:
         ):
             high = 1 if tensor.dtype.endswith("bool") else word.high
             values = ValueRange(word.low, high, tensor.itemsize, attained=False)
+        if isinstance(values, VaryingProgression):
+            return multiply(index, as_expression(values.difference)) + as_expression(values.first)
         if values.ordered:
             return index * values.step + values.low
         step = max(values.step, 1)

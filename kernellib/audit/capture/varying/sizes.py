@@ -14,7 +14,7 @@ import torch._prims_common
 from torch._dispatch.python import enable_python_dispatcher
 
 from kernellib.audit.capture import frames, patches, unknown
-from kernellib.audit.capture.varying import caches, conversions
+from kernellib.audit.capture.varying import caches, conversions, lists
 from kernellib.audit.model.ranges.parts import Tracker
 from kernellib.audit.model.ranges.polynomials import SIZE
 from kernellib.audit.model.ranges.varying import Varying
@@ -32,6 +32,7 @@ def varying_size(tracker: Tracker) -> Iterator["Size"]:
     # The real `len` turns its result into an `int`.
     patches.wrap(builtins, "len", _length)
     caches.install()
+    lists.install()
     conversions.install({"int": _to_integer, "float": _to_float})
     # Most of torch's shape functions in C++ refuse a symbolic size, and this makes it use those in Python.
     with enable_python_dispatcher():

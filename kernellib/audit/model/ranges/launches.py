@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
 from kernellib.audit.model.ranges.parts import Tracker
-from kernellib.audit.model.ranges.varying import Varying, bounds_of
-from kernellib.audit.model.records import Launch, TensorArgument
+from kernellib.audit.model.ranges.varying import Varying, bounds_of, polynomial_of
+from kernellib.audit.model.records import Launch, TensorArgument, ValueRange
 
 
 class VaryingParameter(bytes):
@@ -18,6 +18,14 @@ class VaryingParameter(bytes):
         parameter = cls()
         parameter.number = number
         return parameter
+
+
+@dataclass(frozen=True, kw_only=True)
+class VaryingProgression(ValueRange):
+    """Element i is `first + i * difference`, as in the offsets of requests that all have the searched length."""
+
+    first: int
+    difference: int
 
 
 class SuspectSize(BaseException):
@@ -56,4 +64,6 @@ def _with_widest_values(tensor: TensorArgument) -> TensorArgument:
     widest = replace(values, low=bounds_of(values.low).low, high=bounds_of(values.high).high)
     if isinstance(values.low, Varying) or isinstance(values.step, Varying):
         widest = replace(widest, step=1, ordered=False)
+        if values.ordered or polynomial_of(values.low) == polynomial_of(values.high):
+            widest = VaryingProgression(**vars(widest), first=values.low, difference=values.step * values.ordered)
     return replace(tensor, storage=replace(tensor.storage, values=widest))
