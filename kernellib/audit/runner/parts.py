@@ -16,6 +16,7 @@ from typing import Any
 from kernellib.audit.capture import frames, recording
 from kernellib.audit.capture.compilers import triton_sizes
 from kernellib.audit.capture.recording import Captured, Recording
+from kernellib.audit.capture.torch import compiling
 from kernellib.audit.capture.varying.sizes import varying_size
 from kernellib.audit.checks.run import analyse
 from kernellib.audit.model.findings import Gap, LaunchResult, Write
@@ -37,6 +38,8 @@ class _Unproved(BaseException):
 
 def prove_part(request: PartRequest, call: Call, all_configs: bool) -> PartProof:
     """`call` runs the case with the sizes that it is given."""
+    if compiling.has_compiled():
+        return PartProof(gap=Gap("", "", 0, "torch.compile needs the size as a plain number"))
     ours, theirs = Pipe(duplex=False)
     if (child := os.fork()) == 0:
         try:

@@ -58,6 +58,10 @@ def compiler_at_work() -> Iterator[None]:
         _set_function_modes(stack)
 
 
+def has_compiled() -> bool:
+    return bool(_first_compiled_in or _failures)
+
+
 def are_mocks_on() -> bool:
     return any(isinstance(mode, modes.Devices) for mode in _get_current_function_mode_stack())
 
