@@ -40,7 +40,7 @@ def test_the_text_has_what_a_fix_needs(overflow):
         overflow.assert_clean()
     text = " ".join(str(failure.value).split())
     assert text.startswith("FAULT pool first fails at slots=33,554,433. It is clean at 33,554,432.")
-    for part in ("slot * WIDTH", "= 33,554,432", "-2,147,483,648", "table", "8.59 GB", "int64", "nothing is claimed"):
+    for part in ("slot * WIDTH", "= 33,554,432", "-2,147,483,648", "table", "8.59 GB", "int64", "every smaller size"):
         assert part in text
 
 
