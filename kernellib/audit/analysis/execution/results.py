@@ -126,6 +126,20 @@ class MemoryAccess:
 
 
 @dataclass(frozen=True, eq=False)
+class Transfer:
+    """One element of a store to shared memory, or of a load from it whose store may be in another warp's branch."""
+
+    # The instruction, and how many bytes into its access the element lies.
+    element: tuple[Instruction, int]
+    is_store: bool
+    address: Expr
+    nbytes: int
+    live: Expr
+    passes: tuple[Pass, ...]
+    value: Value
+
+
+@dataclass(frozen=True, eq=False)
 class LoopBound:
     """Everything in and after a loop assumes that it repeats when `assumed` holds. The code tests `tested`."""
 
@@ -177,6 +191,8 @@ class Execution:
     coarsened: bool = False
     # Addresses of the storages read after the kernel may have written them.
     reread: set[int] = field(default_factory=set)
+    # Empty unless some threads wait for others that are not their whole block.
+    transfers: list[Transfer] = field(default_factory=list)
     # These three stay empty unless the kernel was instrumented.
     steps: list[Step] = field(default_factory=list)
     shared_accesses: list[MemoryAccess] = field(default_factory=list)
@@ -186,4 +202,4 @@ class Execution:
     def records(self) -> tuple[list[Any], ...]:
         """The lists that grow as instructions are executed."""
         of_markers = (self.steps, self.shared_accesses, self.shared_obstacles)
-        return self.accesses, self.loop_bounds, self.obstacles, self.excuses, *of_markers
+        return self.accesses, self.loop_bounds, self.obstacles, self.excuses, self.transfers, *of_markers
