@@ -173,11 +173,11 @@ class _LoopRun:
         if len(solution.unsolved) == 2 and (exits := self._as_bisection(variables, trial, provisional)):
             return exits, TRUE
         if state.options.instrumented and state.slice.has_partial_barriers and solution.unsolved:
-            is_nest = any(isinstance(node, Loop) for node in self._loop.body)
-            narrower = is_nest and cycles.narrowed(solution, lambda it: self._try(provisional, drifts | it)[2])
+            is_nest = any(isinstance(node, Loop) and not _only_polls(node) for node in self._loop.body)
+            narrower = is_nest and cycles.narrowed(solution, lambda it: self._try(provisional, drifts, it)[1])
             if narrower:
-                drifts |= narrower
-                trial, ends, variables = self._try(provisional, drifts)
+                trial, ends, variables = self._try(provisional, drifts, narrower)
+                drifts = {it.register: it.drift for it in variables}
                 solution = recurrences.solve(variables, provisional)
             cycles.solve(solution, provisional, trial.repeats)
         known, opaque_bits = solution.substitution(), sum(r.drift.uses for r in solution.unsolved)
@@ -266,16 +266,30 @@ class _LoopRun:
             for target, edges in _nonempty(outcome.exits).items()
         }
 
-    def _try(self, provisional: Atom, drifts: dict[str, Atom]) -> tuple[_Outcome, dict[str, Value], list[Recurrence]]:
-        """Run the body with each variable moved by its drift. Returns how it ends, and how each variable changes."""
+    def _try(
+        self, provisional: Atom, drifts: dict[str, Atom], narrower: dict[str, Atom] | None = None
+    ) -> tuple[_Outcome, dict[str, Value], list[Recurrence]]:
+        """Run the body with each variable moved by its drift. Returns how it ends, and how each variable changes.
+
+        `narrower` has a drift with bounds for a variable that starts at a constant, and otherwise its whole value.
+        """
         state, initial = self._state, self._entry.registers
+        whole = {name: it for name, it in (narrower or {}).items() if not initial[name].expr.is_constant}
+        drifts = drifts | {name: it for name, it in (narrower or {}).items() if name not in whole}
         placeholders = {name: Value(initial[name].expr + drift.expr) for name, drift in drifts.items()}
+        by_drift = substitution({it: placeholders[name].expr for name, it in whole.items()})
+        placeholders |= {name: Value(it.expr) for name, it in whole.items()}
         frame = Frame(provisional, self._path)
-        outer, state.placeholders = state.placeholders, state.placeholders | set(drifts.values())
+        outer, state.placeholders = state.placeholders, state.placeholders | {*drifts.values(), *whole.values()}
         trial = self._run_every_pass(provisional, placeholders, frame)
         state.placeholders = outer
         ends = trial.back.registers if trial.back else placeholders
-        variables = [Recurrence(name, initial[name].expr, drift, ends[name].expr) for name, drift in drifts.items()]
+        variables = [
+            Recurrence(name, initial[name].expr, drift, by_drift(ends[name].expr)) for name, drift in drifts.items()
+        ]
+        if whole and trial.back:
+            routes = tuple(tuple(map(by_drift, route)) for route in trial.back.routes)
+            trial = _Outcome(Edge(routes, ends, trial.back.controls), trial.exits)
         return trial, ends, variables
 
     def _settle(
@@ -344,6 +358,11 @@ class _LoopRun:
             passes = (*self._state.passes, Pass(self._source, index))
             bound = LoopBound(self._branch, path, outcome.repeats, assumed, controls, passes)
             self._state.result.loop_bounds.append(bound)
+
+
+def _only_polls(loop: Loop) -> bool:
+    results = (it.operands[0] for block in loop.blocks for it in block.instructions if it.has_result)
+    return all(getattr(it, "bits", None) in (0, 1) or getattr(it, "name", "") == "_" for it in results)
 
 
 def _reached(repeats: Expr, counter: Atom, path: Expr) -> Expr:

@@ -9,11 +9,12 @@ import numpy as np
 
 from kernellib.audit.analysis.execution import recurrences
 from kernellib.audit.analysis.execution.recurrences import Recurrence, Solution
+from kernellib.audit.analysis.execution.results import Value
 from kernellib.audit.analysis.execution.trips import count_trips
-from kernellib.audit.analysis.proof.evaluation import Evaluator, variables_in
+from kernellib.audit.analysis.proof.evaluation import Evaluator, distinct_threads, variables_in
 from kernellib.audit.analysis.symbolic.arithmetic import modulo
 from kernellib.audit.analysis.symbolic.contents import Contents, lookup
-from kernellib.audit.analysis.symbolic.expression import ZERO, Atom, Expr, atoms_in, symbol
+from kernellib.audit.analysis.symbolic.expression import WRAP, ZERO, Atom, Expr, atoms_in, symbol
 from kernellib.audit.analysis.symbolic.logic import less, select
 from kernellib.audit.analysis.symbolic.rewrite import machine, substitution
 
@@ -24,23 +25,35 @@ _MOST_WIDENINGS = 10
 _LARGEST_VALUE = 1 << 31
 
 
-def narrowed(solution: Solution, run: Callable[[dict[str, Atom]], list[Recurrence]]) -> dict[str, Atom]:
+def narrowed(solution: Solution, run: Callable[[dict[str, Atom]], dict[str, Value]]) -> dict[str, Atom]:
     """Drifts with bounds that each iteration keeps, for the unsolved variables that have few values.
 
     An inner loop can be solved only if it starts from few values. So they start at their first ones, and are widened.
+    A variable whose start is no constant, as when two warpgroups begin at different stages, gets its whole value.
     """
-    starts = {it.register: it.initial for it in solution.unsolved if it.initial.is_constant}
-    bounds = {name: (start.constant, start.constant) for name, start in starts.items()}
+    starts = {it.register: it.initial for it in solution.unsolved if not it.initial.uses & WRAP}
+    bounds = {name: (it.low, it.high) for name, it in starts.items() if it.high - it.low < _MOST_VALUES}
+    origins = {name: it.constant if it.is_constant else 0 for name, it in starts.items()}
     for _ in range(_MOST_WIDENINGS):
         if not bounds:
             break
-        drifts = {name: symbol(name, *(end - starts[name].constant for end in it)) for name, it in bounds.items()}
-        ends = {it.register: it.following for it in run(drifts)}
-        wider = {name: (min(low, ends[name].low), max(high, ends[name].high)) for name, (low, high) in bounds.items()}
+        drifts = {name: symbol(name, *(end - origins[name] for end in it)) for name, it in bounds.items()}
+        ends = {name: _extremes(it.expr) for name, it in run(drifts).items() if name in bounds}
+        wider = {name: (min(low, ends[name][0]), max(high, ends[name][1])) for name, (low, high) in bounds.items()}
         if wider == bounds:
             return drifts
         bounds = {name: (low, high) for name, (low, high) in wider.items() if high - low < _MOST_VALUES}
     return {}
+
+
+def _extremes(expr: Expr) -> tuple[int, int]:
+    """An expression's own bounds are too wide for a remainder that was computed as `x - x / n * n`."""
+    variables = variables_in([expr])
+    if expr.uses & WRAP or math.prod(it.high - it.low + 1 for it in variables) > _MOST_STARTS:
+        return expr.low, expr.high
+    grids = np.meshgrid(*(np.arange(it.low, it.high + 1) for it in variables))
+    values = Evaluator(dict(zip(variables, grids, strict=True)), distinct_threads([expr]))(expr)
+    return int(values.min()), int(values.max())
 
 
 def solve(solution: Solution, counter: Atom, repeats: Expr) -> None:
