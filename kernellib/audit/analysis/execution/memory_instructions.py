@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from kernellib.audit.analysis.execution import float_bits, warps
 from kernellib.audit.analysis.execution.global_memory import element_word, targets
 from kernellib.audit.analysis.execution.paths import choose
-from kernellib.audit.analysis.execution.results import Box, MemoryAccess, PureFunction, Read, Value
+from kernellib.audit.analysis.execution.results import Box, MemoryAccess, PureFunction, Read, Transfer, Value
 from kernellib.audit.analysis.execution.shared_memory import ANYTHING
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import words
@@ -21,7 +21,7 @@ from kernellib.audit.analysis.symbolic.logic import (
     negate,
     nonnegative,
 )
-from kernellib.audit.analysis.symbolic.rewrite import with_casts
+from kernellib.audit.analysis.symbolic.rewrite import machine, with_casts
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.model.findings import Operation
 from kernellib.audit.model.records import TensorArgument
@@ -32,6 +32,7 @@ _MAX_INVENTED_ATOMS = 24
 _LOCAL_MEMORY_STRIDE = 1 << 40
 # The addresses and the size of a bulk copy are multiples of this many bytes.
 _BULK_UNIT = 16
+_SHARED_ADDRESS = Word(32, signed=False)
 Target = tuple[Expr, TensorArgument, Expr]
 
 
@@ -166,7 +167,12 @@ def load(state: State, instruction: Instruction) -> None:
             value = _loaded(state, instruction, address, reached, i * nbytes, nbytes, predicate.expr)
         elif space in ("shared", "local") and "shared::cluster" not in instruction.modifiers:
             place = _on_chip(state, space, address.expr + i * nbytes)
-            value = _read_on_chip(state, (instruction, i), place, nbytes, predicate.expr)
+            if expected := state.options.messages.get((instruction, i * nbytes)):
+                value = expected.in_terms_of(state.constants.programs, [it.index for it in state.passes])
+            else:
+                value = _read_on_chip(state, (instruction, i), place, nbytes, predicate.expr)
+            if space == "shared" and (expected or value is None):
+                _note_transfer(state, instruction, i * nbytes, nbytes, value or Value(ZERO))
             if value is not None and nbytes < 4 and _is_literal(value):
                 # Compilers write a table of bytes as one word, so to read one of them narrows nothing.
                 value = Value(words.cast(value.expr, word), None, (value,))
@@ -210,13 +216,24 @@ def store(state: State, instruction: Instruction) -> None:
     if space == "global":
         stored = _stored(state, instruction, sources, nbytes)
         record(state, instruction, "store", address, constant(nbytes * len(sources)), predicate, stored)
-    elif "shared::cluster" in instruction.modifiers:
-        clobber_shared(state)
     elif space in ("shared", "local"):
         guard = all_of([state.path, predicate.expr])
         for i, source in enumerate(sources):
             value = state.value(source, instruction, 8 * nbytes)
-            state.shared_memory.write(_on_chip(state, space, address.expr + i * nbytes), nbytes, guard, value)
+            if space == "shared":
+                _note_transfer(state, instruction, i * nbytes, nbytes, value)
+            if "shared::cluster" in instruction.modifiers:
+                clobber_shared(state)
+            else:
+                state.shared_memory.write(_on_chip(state, space, address.expr + i * nbytes), nbytes, guard, value)
+
+
+def _note_transfer(state: State, instruction: Instruction, offset: int, nbytes: int, value: Value) -> None:
+    if state.slice.has_partial_barriers and state.constants.checks_shared_memory and nbytes <= 8:
+        address = words.cast(machine(state.value(instruction.addresses[0], instruction).expr), _SHARED_ADDRESS) + offset
+        live, is_store = all_of([state.path, state.predicate(instruction).expr]), instruction.opcode == "st"
+        transfer = Transfer((instruction, offset), is_store, address, nbytes, live, state.passes, value)
+        state.result.transfers.append(transfer)
 
 
 def _stored(

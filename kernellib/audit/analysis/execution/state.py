@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from kernellib.audit.analysis.execution.global_memory import GlobalMemory
+from kernellib.audit.analysis.execution.messages import Expectations
 from kernellib.audit.analysis.execution.parameters import LaunchConstants
 from kernellib.audit.analysis.execution.paths import choose
 from kernellib.audit.analysis.execution.results import (
@@ -45,6 +46,8 @@ class Options:
     follows_floats: bool = False
     # Whether to mark every instruction and record even Triton's shared memory, which tells where a loaded value goes.
     for_uses: bool = False
+    # What the loads find that take a message from another warp.
+    messages: Expectations = field(default_factory=dict)
 
 
 class State:
