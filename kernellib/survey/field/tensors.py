@@ -20,6 +20,11 @@ def indices(end: int, *shape: int, dtype: torch.dtype = torch.int64) -> torch.Te
     return torch.randint(end, shape, dtype=dtype, device="cuda")
 
 
+def integers(*values: int) -> torch.Tensor:
+    """Exact lengths or offsets."""
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
 def backward(result: Any) -> None:
     """Run the backward pass from every output that has one."""
     outputs = [output for output in tree_leaves(result) if isinstance(output, torch.Tensor) and output.requires_grad]
