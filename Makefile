@@ -3,8 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 INSTALLED := .venv/installed
+SURVEYED := .venv/surveyed
 
-.PHONY: report test lab figures lint
+.PHONY: report test lab figures survey lint
 
 report: $(INSTALLED)
 	$(BIN)/kernellib report
@@ -20,6 +21,12 @@ figures: $(INSTALLED)
 	CUDA_VISIBLE_DEVICES= $(BIN)/kernellib report -p figures_dir figures
 	$(BIN)/python figures/photograph_stepper.py
 
+# The field survey finds faults, for which the command exits with 1. OPTIONS replaces the default, as in
+# `make survey OPTIONS="--only 'vllm-*'"`.
+OPTIONS ?= --store notebooks/data/survey.json
+survey: $(SURVEYED)/installed
+	PYTHONPATH=$(abspath $(SURVEYED)) $(BIN)/kernellib survey field $(OPTIONS) || [ $$? -eq 1 ]
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -32,4 +39,9 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	$(BIN)/pip install '$(TORCH)' --editable '.[dev]'
+	touch $@
+
+$(SURVEYED)/installed: $(INSTALLED) .ci/install-survey .ci/engine-imports.txt
+	rm -rf $(SURVEYED)
+	PYTHON=$(BIN)/python .ci/install-survey $(SURVEYED)
 	touch $@

@@ -60,11 +60,9 @@ def encoder_attention(tokens: int, heads: int, head_dim: int) -> None:
 
 
 def logit_processors(rows: int, vocabulary: int) -> None:
-    from vllm.v1.worker.gpu.metrics.logits import get_num_nans
     from vllm.v1.worker.gpu.sample import gumbel, min_p, penalties
 
     logits, requests = _floats(rows, vocabulary), indices(_REQUESTS, rows, dtype=torch.int32)
-    get_num_nans(logits)
     penalties.apply_penalties(
         logits,
         requests,
@@ -78,10 +76,13 @@ def logit_processors(rows: int, vocabulary: int) -> None:
     min_p.apply_min_p(logits, requests, _floats(_REQUESTS))
 
 
-def log_probabilities(rows: int, vocabulary: int) -> None:
+def logit_statistics(rows: int, vocabulary: int) -> None:
+    from vllm.v1.worker.gpu.metrics.logits import get_num_nans
     from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
-    compute_topk_scores(_floats(rows, vocabulary), 5, indices(vocabulary, rows))
+    logits = _floats(rows, vocabulary)
+    get_num_nans(logits)
+    compute_topk_scores(logits, 5, indices(vocabulary, rows))
 
 
 def block_fp8_mlp(tokens: int, hidden: int, width: int) -> None:
