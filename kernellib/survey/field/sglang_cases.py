@@ -116,7 +116,8 @@ def logit_processors(rows: int, vocabulary: int) -> None:
 
     logits = _floats(rows, vocabulary)
     softcap_inplace_logits(logits, 30.0)
-    apply_token_bitmask_inplace_triton(logits, data(rows, -(-vocabulary // 32), dtype=torch.int32))
+    any_bits = torch.randint(-(2**31), 2**31, (rows, -(-vocabulary // 32)), dtype=torch.int32, device="cuda")
+    apply_token_bitmask_inplace_triton(logits, any_bits)
 
 
 def expert_sum(tokens: int, hidden: int, top_k: int, experts: int) -> None:
