@@ -102,7 +102,14 @@ class Uses:
         if self._flow.position[reader] <= self._flow.position[writer] or len(steps) > 1:
             # The reader belongs to a later iteration, whose conditions are not those of this one.
             return _UNKNOWN
-        return self._by(steps[0], name, passes) if steps else Use(FALSE, FALSE)
+        if not steps:
+            return Use(FALSE, FALSE)
+        use = self._by(steps[0], name, passes)
+        # A branch on the way may have put something else in the register, as one that masks the last tile does.
+        first, last = self._flow.position[writer], self._flow.position[reader]
+        between = (it for it in self._flow.writers[name] if first < self._flow.position[it] < last)
+        replacing = (it.path for other in between for it in self._steps[other] if it.passes == passes[: len(it.passes)])
+        return Use(use.possible, _given(negate(machine(any_of(replacing))), use).certain)
 
     def _by(self, step: Step, name: str, passes: tuple[Pass, ...]) -> Use:
         reader, path = step.instruction, machine(step.path)
