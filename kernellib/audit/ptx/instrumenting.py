@@ -33,6 +33,11 @@ def arrived(scope: str, n_pending: int) -> Register:
     return Register(f"{scope} knows of all but {n_pending}", 64)
 
 
+def is_a_count(register: str) -> bool:
+    """No register of PTX has a space in its name."""
+    return " " in register
+
+
 @lru_cache(maxsize=256)
 def instrumented(kernel: Function, n_threads: int, *, shared: bool, every_instruction: bool) -> Function:
     """Marks the barriers and the accesses to global memory, and on request those to shared memory or all the rest."""

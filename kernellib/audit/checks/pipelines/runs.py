@@ -8,7 +8,8 @@ from kernellib.audit.analysis.explain.explainer import describe_doubts, gap
 from kernellib.audit.analysis.pipelines.actions import NotModelledError, Reader
 from kernellib.audit.analysis.pipelines.exploring import Exploration, explore
 from kernellib.audit.analysis.proof.evaluation import variables_in
-from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, remembered
+from kernellib.audit.analysis.proof.solver import is_unbounded
+from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, Atom, remembered
 from kernellib.audit.analysis.uses import Use
 from kernellib.audit.checks.subject import Subject, View
 from kernellib.audit.model.findings import Gap
@@ -18,6 +19,7 @@ from kernellib.audit.ptx.flow import Loop
 from kernellib.audit.ptx.syntax import Instruction
 
 _MOST_UNROLLINGS = 3
+_SMALL_KERNEL = 1000
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def outcome_of(subject: Subject, *, with_uses: bool = False, with_values: bool =
 def _outcome(subject: Subject, view: View) -> Outcome:
     outcome = _in_view(subject, view)
     for _ in range(_MOST_UNROLLINGS):
-        if not (loops := _loops_to_unroll(view, outcome.found)):
+        if not (loops := _loops_to_unroll(view, outcome.found)) or _is_too_costly_to_unroll(view):
             break
         view = subject.view_with(replace(view.options, unrolled=view.options.unrolled | loops))
         if subject.gaps_in(view):
@@ -96,6 +98,21 @@ def _gap(view: View, error: NotModelledError) -> Gap:
 
 def _first_barrier(view: View) -> Instruction | None:
     return next((it.instruction for it in view.execution.steps if "arrive" in it.instruction.modifiers), None)
+
+
+def _is_too_costly_to_unroll(view: View) -> bool:
+    """A large kernel takes minutes, which is in vain if data decides whether a thread comes to an mbarrier."""
+    if len(dataflow(view.execution.flow).instructions) <= _SMALL_KERNEL:
+        return False
+    paths = [it.path for it in view.execution.steps if it.instruction.opcode == "mbarrier"]
+    return any(map(_is_data, variables_in(paths)))
+
+
+def _is_data(atom: Atom) -> bool:
+    if atom.op != "unknown":
+        return atom.op == "load" and is_unbounded(atom)
+    origin = atom.data[0] if isinstance(atom.data, tuple) else atom.data
+    return not isinstance(origin, Loop) and getattr(origin, "opcode", None) != "mbarrier"
 
 
 def _loops_to_unroll(view: View, found: Exploration) -> frozenset[Loop]:
