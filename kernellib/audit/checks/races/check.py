@@ -12,7 +12,7 @@ from kernellib.audit.analysis.proof.equations import Outcome
 from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, negate
 from kernellib.audit.checks.pipelines import runs
-from kernellib.audit.checks.races import in_pipelines, ordering, values, wording
+from kernellib.audit.checks.races import in_pipelines, ordering, tiles, values, wording
 from kernellib.audit.checks.races.meeting import lanes_of, meet
 from kernellib.audit.checks.races.pairs import Pair, Pairs, Scope
 from kernellib.audit.checks.races.sides import Side
@@ -93,6 +93,8 @@ def _check_scope(subject: Subject, scope: Scope) -> Iterator[Remark]:
     view, left_open = subject.instrumented() if scope.same_program else subject.main, set[Pair]()
     yield from subject.gaps_in_shared_memory(view) if scope.shared else subject.gaps_in(view)
     for pair, first, second in Pairs(view, scope).among(pairs, left_open):
+        if not scope.shared and tiles.are_apart(view, pair, first, second, same_program=scope.same_program):
+            continue
         outcome = meet(view, first, second, _unordered(view, scope, first, second))
         if outcome.refuted:
             yield from _assumptions(view, first, outcome)

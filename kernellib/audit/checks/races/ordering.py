@@ -50,8 +50,11 @@ def is_a_bulk_store(access: MemoryAccess) -> bool:
 
 
 def _is_alike_in_a_warp(view: View, side: Side) -> bool:
-    """Whether it is a bulk store whose source and target are the same in all the lanes of a warp."""
-    stores = [it.access for it in side.footprint.members]
+    return are_alike_in_a_warp(view, [it.access for it in side.footprint.members])
+
+
+def are_alike_in_a_warp(view: View, stores: list[MemoryAccess]) -> bool:
+    """Whether they are bulk stores whose source and target are the same in all the lanes of a warp."""
     if not all(map(is_a_bulk_store, stores)):
         return False
     instructions = {it.instruction for it in stores}
