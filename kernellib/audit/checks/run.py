@@ -21,6 +21,7 @@ from kernellib.audit.checks import (
     barriers,
     global_bounds,
     launch_limits,
+    messages,
     overflow,
     races,
     shared_bounds,
@@ -142,7 +143,8 @@ def _check_addresses(
     launch: Launch, checks: Checks, so_far: LaunchResult, deadline: float, quick: bool
 ) -> tuple[LaunchResult, View]:
     execution, options = _execute_with_stores(launch, deadline)
-    view = View(launch, options, execution, deadline)
+    view = messages.followed(View(launch, options, execution, deadline), deadline)
+    execution, options = view.execution, view.options
     result, vague = _judge(checks, so_far, view, quick)
     if (result.verdict == "undecided" or (vague and not quick)) and (execution.approximated or execution.coarsened):
         finer = replace(options, unrolled=frozenset(execution.approximated), max_crossing_atoms=_FINE_CROSSING_ATOMS)

@@ -79,7 +79,8 @@ class Subject:
 
     def __init__(self, main: View, deadline: float, *, quick: bool) -> None:
         self.launch, self.main, self.quick, self._deadline = main.launch, main, quick, deadline
-        self._views: list[View] = []
+        # Confirming the messages between warps takes the same executions as the checks do.
+        self._views: list[View] = remembered(("views", main), list)
 
     def of(self, launch: Launch) -> "Subject":
         """The subject for a launch that differs from this one only in what is known of its tensors."""

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from kernellib.audit.analysis.execution.messages import Element
 from kernellib.audit.analysis.pipelines import points
 from kernellib.audit.analysis.pipelines.actions import Action, NotModelledError, Reader
 from kernellib.audit.analysis.pipelines.certainty import Certainty, rewritten, with_peeks_that
@@ -16,6 +18,7 @@ from kernellib.audit.analysis.pipelines.state import Barrier
 from kernellib.audit.analysis.pipelines.teams import teams_of
 from kernellib.audit.analysis.pipelines.touches import Touches
 from kernellib.audit.analysis.pipelines.traces import Events, Layout
+from kernellib.audit.analysis.pipelines.turns import Turns
 from kernellib.audit.analysis.proof.evaluation import variables_in
 from kernellib.audit.analysis.proof.replay import Point, Replay
 from kernellib.audit.analysis.proof.solver import Solver
@@ -61,12 +64,16 @@ class Exploration:
     # Whether a real input leads to that.
     surely_hangs: bool = False
     counts_on_exits: bool = False
+    out_of_turn: bool = False
     # Set unless every block was run, in a schedule that stands for all others.
     unproved: NotModelledError | None = None
 
 
-def explore(reader: Reader, launch: Launch, programs: Sequence[Expr], solver: Solver) -> Exploration:
-    explorer = _Explorer(launch, programs, solver)
+def explore(
+    reader: Reader, launch: Launch, programs: Sequence[Expr], solver: Solver, messages: Mapping[Element, int]
+) -> Exploration:
+    """`messages` has the size of each element whose loads must take turns with its stores."""
+    explorer = _Explorer(launch, programs, solver, messages)
     try:
         explorer.explore(reader)
     except NotModelledError as error:
@@ -75,7 +82,10 @@ def explore(reader: Reader, launch: Launch, programs: Sequence[Expr], solver: So
 
 
 class _Explorer:
-    def __init__(self, launch: Launch, programs: Sequence[Expr], solver: Solver) -> None:
+    def __init__(
+        self, launch: Launch, programs: Sequence[Expr], solver: Solver, messages: Mapping[Element, int]
+    ) -> None:
+        self._new_turns = partial(Turns, messages, math.prod(launch.block))
         self.found, self._solver, self._work = Exploration(), solver, 0
         self._n_threads, self._events = math.prod(launch.block), Events()
         self._touches: dict[tuple[bytes, ...], Touches] = {}
@@ -158,9 +168,11 @@ class _Explorer:
         teams = teams_of(traces, self._events, self._n_threads, by_warp=by_warp)
         self._spend(sum(len(it.events) for it in teams) + sum(len(it.times) for it in teams) // _TIMES_FOR_AN_EVENT)
         touches = self._touches.setdefault(tuple(it.threads.tobytes() for it in teams), Touches())
-        result = Run(teams, self._events, touches, self._spend, lenient=False).run(schedule)
+        result = Run(teams, self._events, touches, self._new_turns(), self._spend, lenient=False).run(schedule)
         if result.races and result.withheld:
-            lenient = Run(teams, self._events, touches, self._spend, lenient=True).run(schedule).races
+            lenient = (
+                Run(teams, self._events, touches, self._new_turns(), self._spend, lenient=True).run(schedule).races
+            )
             result.races = {pair: replace(it, is_certain=False) for pair, it in result.races.items()} | lenient
         return result
 
@@ -184,6 +196,7 @@ class _Explorer:
         unwritten = {at: replace(it, is_certain=False) if at in racing else it for at, it in result.unwritten.items()}
         keep_the_best(found.unwritten, unwritten, is_real)
         found.counts_on_exits |= result.counts_on_exits
+        found.out_of_turn |= result.out_of_turn
         if result.stuck and not found.surely_hangs:
             found.stuck, found.surely_hangs = [(visit(place), barrier) for place, barrier in result.stuck], is_real
         if result.doubt is not None:

@@ -17,6 +17,7 @@ from kernellib.audit.analysis.pipelines.state import Barrier
 from kernellib.audit.analysis.pipelines.teams import Team
 from kernellib.audit.analysis.pipelines.touches import Array, Touch, Touches, lowest, meeting
 from kernellib.audit.analysis.pipelines.traces import NOTHING, Events
+from kernellib.audit.analysis.pipelines.turns import Turns
 from kernellib.audit.ptx.syntax import Instruction
 
 _LONGEST_TURN = 256
@@ -63,15 +64,24 @@ class Result:
     withheld: bool = False
     # Whether a barrier of the block let threads pass because others had returned.
     counts_on_exits: bool = False
+    # Whether a thread missed a message in a slot that it reads, or read one twice.
+    out_of_turn: bool = False
 
 
 class Run:
     def __init__(
-        self, teams: Sequence[Team], events: Events, touches: Touches, spend: Callable[[int], None], *, lenient: bool
+        self,
+        teams: Sequence[Team],
+        events: Events,
+        touches: Touches,
+        turns: Turns,
+        spend: Callable[[int], None],
+        *,
+        lenient: bool,
     ) -> None:
         """`spend` is told how many events were taken, and raises when that has been too many."""
         self._order = Order(teams, events, touches, lenient=lenient)
-        self._events, self._touches, self._spend = events, touches, spend
+        self._events, self._touches, self._turns, self._spend = events, touches, turns, spend
         self._result = Result()
         self._steps = [{it: self._step_for(runner, it) for it in runner.team.events} for runner in self._order.runners]
         # The accesses made so far, and those of which others may still know an earlier time.
@@ -119,6 +129,7 @@ class Run:
             self._result.doubt = self._result.doubt or (self._event_at(running[0]), "this wait may never end")
             self._result.stuck = []
         self._result.withheld, self._result.counts_on_exits = order.withheld, order.counts_on_exits
+        self._result.out_of_turn = not self._turns.are_kept
         return self._result
 
     def _event_at(self, runner: Runner) -> Instruction:
@@ -155,6 +166,7 @@ class Run:
 
     def _access(self, runner: Runner, touches: list[Touch]) -> bool:
         for touch in touches:
+            self._turns.note(touch)
             bit, is_new = touch.bit, not self._made & touch.bit
             if unordered := self._touches.rivals(touch) & self._made & ~runner.known:
                 self._examine(runner, touch, unordered)
@@ -219,7 +231,7 @@ class Run:
 
     def _skip_repeats(self) -> None:
         runners = self._order.runners
-        visits = self._seen[self._made, self._order.state()]
+        visits = self._seen[self._made, self._order.state(), self._turns.state()]
         # The latest visit gives the period of an inner loop, and the first that of the loop around it.
         for before in visits[::-1]:
             moved = [(it, it.at - at) for it, at in zip(runners, before, strict=True) if it.at > at]

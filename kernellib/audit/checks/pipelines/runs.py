@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from kernellib.audit.analysis.execution.messages import elements_of
 from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.explain.explainer import describe_doubts, gap
 from kernellib.audit.analysis.pipelines.actions import NotModelledError, Reader
@@ -85,7 +86,9 @@ def _in_view(subject: Subject, view: View) -> Outcome:
 
     launch, simplify = view.launch, view.simplifier.drop_impossible_overflows
     reader = Reader(view.execution, view.n_threads, math.prod(launch.cluster), simplify, uses)
-    found = explore(reader, launch, view.execution.programs, view.solver)
+    followed = elements_of(view.options.messages)
+    messages = {it.element: it.nbytes for it in view.execution.transfers if it.element in followed}
+    found = explore(reader, launch, view.execution.programs, view.solver, messages)
     return Outcome(view, found, [_gap(view, found.unproved)] if found.unproved else [])
 
 
