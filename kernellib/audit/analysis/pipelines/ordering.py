@@ -43,6 +43,7 @@ class Order:
             if events[it].action.kind == "block" and len(barrier_operands(events[it].action.instruction)) > 1
         }
         self._awaited: set[tuple[Runner, Barrier]] = set()
+        self._marks: dict[tuple[Barrier, int], int] = defaultdict(int)
 
     def step_for(self, runner: Runner, number: int) -> Callable[[], bool]:
         """A function that takes the event, or says that the team must wait."""
@@ -104,7 +105,7 @@ class Order:
 
     def forget(self, bits: int, but: Runner | None = None) -> None:
         """These bits now stand for something new, of which nobody else knows."""
-        kept = ~bits
+        kept = self._touches.all_but(bits)
         for runner in self.runners:
             if runner is not but:
                 runner.forget(kept)
@@ -154,8 +155,12 @@ class Order:
             self.note_doubt(number, _STRAY)
 
     def _new_mark(self, barrier: Barrier, *key: Hashable) -> int:
+        """A phase takes over the bits of an earlier one, which are all forgotten when it first needs one."""
         bit = self._touches.mark((barrier.name, barrier.phase, *key))
-        self.forget(bit)
+        if stale := bit & barrier.marks if barrier.marks else self._marks[barrier, barrier.phase]:
+            self.forget(stale)
+        barrier.marks |= bit
+        self._marks[barrier, barrier.phase] = barrier.marks
         return bit
 
     def _arrive(

@@ -7,7 +7,10 @@ import numpy as np
 
 from kernellib.audit.analysis.proof.evaluation import INT64_SAFE, Evaluator
 from kernellib.audit.analysis.symbolic.arithmetic import divide, maximum, minimum, modulo
+from kernellib.audit.analysis.symbolic.contents import Contents, lookup
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr, atoms_in, constant, linear
+
+_MOST_CELLS = 1 << 18
 
 
 def telling_parts(exprs: Iterable[Expr], inner: int) -> list[Expr]:
@@ -30,6 +33,8 @@ def telling_parts(exprs: Iterable[Expr], inner: int) -> list[Expr]:
 def _as_far_as_it_matters(atom: Atom, place: int, outer: Expr, rest: Expr) -> Expr:
     """The atom's argument is `outer + rest`. A mask, say, is the same for all the tiles that are not at the edge."""
     other = atom.args[-1 - place]
+    if atom.op == "lookup":
+        return _first_equal_row(atom.data, outer, rest)
     if atom.op == "ge":
         step = math.gcd(*(c for _, c in rest.terms))
         steps = linear(0, [(it, c // step) for it, c in rest.terms])
@@ -41,6 +46,17 @@ def _as_far_as_it_matters(atom: Atom, place: int, outer: Expr, rest: Expr) -> Ex
     if atom.op == "min" and other.is_constant:
         return minimum(outer, other - rest.low)
     return maximum(outer, other - rest.high) if atom.op == "max" and other.is_constant else outer
+
+
+def _first_equal_row(contents: Contents, outer: Expr, rest: Expr) -> Expr:
+    """A schedule has a row for each program, and most of them are equal."""
+    step = math.gcd(*(c for _, c in outer.terms))
+    starts, inside = range(outer.low, outer.high + 1, step), range(rest.low, rest.high + 1)
+    if max(outer.high - outer.low, rest.high - rest.low) > _MOST_CELLS or len(starts) * len(inside) > _MOST_CELLS:
+        return outer
+    rows: dict[bytes, int] = {}
+    kinds = [rows.setdefault(row.tobytes(), len(rows)) for row in contents.at(np.add.outer(starts, inside))]
+    return lookup(Contents(contents.name, np.array(kinds)), divide(outer - outer.low, step))
 
 
 def grid(variables: Sequence[Atom], most: int | None = None) -> dict[Atom, np.ndarray]:

@@ -107,7 +107,7 @@ class Run:
             if schedule.seed is not None:
                 chance.shuffle(running)
             most = _LONGEST_TURN if schedule.seed is None else chance.choice([1, 4, _LONGEST_TURN])
-            n_taken = sum(self._take_turn(it, most) for it in running if it is not slow)
+            made, n_taken = self._made, sum(self._take_turn(it, most) for it in running if it is not slow)
             if not n_taken and not order.flights:
                 n_taken = sum(self._take_turn(it, 1) for it in running if it is slow)
             for runner in [it for it in running if it.at == len(it.team.times)]:
@@ -119,7 +119,8 @@ class Run:
                 order.land(order.flights[0] if schedule.seed is None else chance.choice(order.flights))
             elif not n_taken and not self._give_up_a_peek(running):
                 break
-            self._skip_repeats()
+            if made == self._made:
+                self._skip_repeats()
         self._result.stuck = [(self._place(it, it.at, it.team.threads[0]), self._barrier_at(it)) for it in running]
         while order.flights:
             order.land(order.flights[0])
@@ -175,7 +176,7 @@ class Run:
                 self._examine_first_time(runner, touch)
             else:
                 self._renewed |= bit
-                runner.forget(~bit)
+                runner.forget(self._touches.all_but(bit))
             if touch.queue is None:
                 runner.learn_own(bit)
                 continue

@@ -33,6 +33,8 @@ class Barrier:
     vouched: int = 0
     # For each wait that has passed since the last phase ended, a bit for each team. This phase must not end before it.
     waits: dict[int, int] = field(default_factory=dict)
+    # The bits that this phase has handed out for its arrivals and waits.
+    marks: int = 0
     # The teams that have arrived in this phase.
     present: frozenset[int] = frozenset()
     # Unless it has none, it waits for these teams, as long as they run.
@@ -47,13 +49,13 @@ class Barrier:
         self.expected = self.pending = arrivals
         self.pending_bytes = self.phase = self.gathered = self.released = 0
         self.arrivals = self.last = self.before_last = self.promised = self.vouched = 0
-        self.present, self.waits = frozenset(), {}
+        self.present, self.waits, self.marks = frozenset(), {}, 0
 
     def end_phase(self) -> None:
         assert self.expected is not None
         self.pending, self.phase, self.released = self.expected, (self.phase + 1) % N_PHASES, self.gathered
         self.before_last, self.last, self.arrivals = self.last, self.arrivals, 0
-        self.promised, self.vouched, self.present, self.waits = 0, 0, frozenset(), {}
+        self.promised, self.vouched, self.present, self.waits, self.marks = 0, 0, frozenset(), {}, 0
 
     def forget(self, kept: int) -> None:
         self.gathered &= kept
@@ -63,7 +65,7 @@ class Barrier:
     def state(self) -> Hashable:
         counts = (self.expected, self.pending, self.pending_bytes, self.phase * self.is_counted, self.present)
         known = (self.gathered, self.released, self.promised, self.vouched, frozenset(self.waits.items()))
-        return counts, known, self.arrivals, self.last, self.before_last
+        return counts, known, self.arrivals, self.last, self.before_last, self.marks
 
 
 @dataclass(eq=False)
@@ -109,7 +111,7 @@ class Runner:
     def forget(self, kept: int) -> None:
         self.known &= kept
         self.own &= kept
-        for groups in self.groups.values():
+        for groups in filter(any, self.groups.values()):
             groups[:] = [it & kept for it in groups]
         for barrier, bits in self.handed.items():
             self.handed[barrier] = bits and bits & kept

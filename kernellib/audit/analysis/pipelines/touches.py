@@ -123,6 +123,7 @@ class Touches:
         # For each bit: the array, the first byte, the end, whether it writes and whether it is atomic.
         self._hulls: list[tuple[int, int, int, bool, bool]] = []
         self._table = np.zeros((5, 0), np.int64)
+        self._has_new_touches = False
         self._rivals: dict[int, int] = {}
         # By the number of an access, those that it is known never to meet, and never to meet in another thread.
         self.apart: dict[int, int] = {}
@@ -138,10 +139,15 @@ class Touches:
             self.of_barriers |= self._marks[key]
         return self._marks[key]
 
+    def all_but(self, bits: int) -> int:
+        """Python takes several times as long for `x & ~bits`, since that is negative."""
+        return (1 << len(self._hulls)) - 1 ^ bits
+
     def of(self, team: int, threads: np.ndarray, number: int, event: Event) -> list[Touch]:
         if (team, number) not in self._of_event:
             self._of_event[team, number] = list(self._new(team, threads[event.live[threads]], number, event))
             self._rivals.clear()
+            self._has_new_touches = True
         return self._of_event[team, number]
 
     def _new(self, team: int, live: np.ndarray, number: int, event: Event) -> Iterator[Touch]:
@@ -178,8 +184,8 @@ class Touches:
     def rivals(self, touch: Touch) -> int:
         """The accesses that lie near enough to race with this one."""
         if touch.number not in self._rivals:
-            if self._table.shape[1] != len(self._hulls):
-                self._table = np.array(self._hulls, np.int64).T.copy()
+            if self._has_new_touches:
+                self._table, self._has_new_touches = np.array(self._hulls, np.int64).T.copy(), False
             arrays, starts, ends, writes, atomic = self._table
             array, start, end, is_write, is_atomic_ = self._hulls[touch.number]
             near = (arrays == array) & (starts < end) & (start < ends)
