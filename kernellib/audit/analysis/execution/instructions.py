@@ -1,8 +1,18 @@
 """Execute one instruction of the slice."""
 
 from collections.abc import Callable
+from functools import partial
 
-from kernellib.audit.analysis.execution import float_bits, halves, integers, markers, narrow_words, tensor_maps, warps
+from kernellib.audit.analysis.execution import (
+    float_bits,
+    halves,
+    integers,
+    markers,
+    messages,
+    narrow_words,
+    tensor_maps,
+    warps,
+)
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.comparisons import compare
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
@@ -169,7 +179,8 @@ def _setp(state: State, instruction: Instruction) -> bool:
     sources = _sources(state, instruction, 3 if combination else 2)
     word = integers.word_of(instruction)
     left, right = (float_bits.compared(source.expr, word) for source in sources[:2])
-    holds = compare(instruction.modifiers[0], left, right, word)
+    relation = partial(compare, instruction.modifiers[0], word=word)
+    holds = messages.compared(relation, left, right) if state.options.messages else relation(left, right)
     if holds is None:
         return False
     holds = narrow_words.without_compiler_wraps(state, holds, instruction, sources)

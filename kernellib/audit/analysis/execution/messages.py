@@ -4,11 +4,12 @@ The order of the code says nothing of which store such a load reads. An executio
 one may be told what each load is expected to find.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from kernellib.audit.analysis.execution.results import Value
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr
+from kernellib.audit.analysis.symbolic.logic import choose_condition
 from kernellib.audit.analysis.symbolic.rewrite import substitution
 from kernellib.audit.ptx.syntax import Instruction
 
@@ -37,3 +38,12 @@ Expectations = Mapping[Element, Expected]
 def elements_of(expected: Expectations) -> frozenset[Element]:
     """The loads and the stores."""
     return frozenset(expected).union(*(it.sources for it in expected.values()))
+
+
+def compared(relation: Callable[[Expr, Expr], Expr | None], left: Expr, right: Expr) -> Expr | None:
+    """The last message is often a number that means "stop". Compared by itself, it leaves a plain bound on the loop."""
+    for side, (choice, other) in enumerate([(left.atom, right), (right.atom, left)]):
+        if choice is not None and choice.op == "select" and choice.args[2].is_constant:
+            chosen, otherwise = (relation(*(other, it) if side else (it, other)) for it in choice.args[1:])
+            return chosen and otherwise and choose_condition(choice.args[0], chosen, otherwise)
+    return relation(left, right)
