@@ -39,11 +39,11 @@ __device__ unsigned in_block(void* p, int rank) {
 RESULT = "if (t < 128) out[blockIdx.x * 128 + t] = total;"
 SET_UP = """__shared__ __align__(128) float ring[3][128];
 __shared__ Barrier full[3], empty[3];
-if (t == 0) for (int s = 0; s < 3; ++s) { init(full + s, FILLERS); init(empty + s, READERS); }
+if (STARTERS) for (int s = 0; s < 3; ++s) { init(full + s, FILLERS); init(empty + s, READERS); }
 READY;
 float total = 0;
 """
-_RING = {"FILLERS": 1, "READERS": 128, "READY": "__syncthreads()", "BYTES": 512, "TILES": "n"}
+_RING = {"STARTERS": "t == 0", "FILLERS": 1, "READERS": 128, "READY": "__syncthreads()", "BYTES": 512, "TILES": "n"}
 
 # Each kernel has its threads, its body, and the right value of each part.
 KERNELS = {
@@ -152,12 +152,12 @@ for (int i = 0; i < n; ++i) {
         asm volatile("bar.arrive %0, 256;" :: "r"(filled) : "memory");
     } else {
         asm volatile("bar.TAKE %0, 256;" :: "r"(filled) : "memory");
-        total += ring[i % 2][127 - t];
+        TOTAL += ring[i % 2][127 - t];
         if (i + 2 < n) asm volatile("bar.arrive %0, 256;" :: "r"(freed) : "memory");
     }
 }"""
         + RESULT,
-        {"LEAD": 2, "TAKE": "sync"},
+        {"LEAD": 2, "TAKE": "sync", "TOTAL": "total"},
     ),
     "a barrier for each half": (
         128,

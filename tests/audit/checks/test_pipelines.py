@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.audit.checks import staged_programs
+from tests.audit.checks import cute_pipelines, staged_programs
 from tests.audit.checks.pipeline_kernels import KERNELS, case
 
 RING, COUNTED, AHEAD = "a copying warp", "stages that are counted", "one thread that fetches ahead"
@@ -22,6 +22,7 @@ RIGHT = {
         {"UNTIL_FULL": "if (!peek(full + i % 3, i / 3 & 1)) wait(full + i % 3, i / 3 & 1)"},
     ),
     "copies that hold the phase open": ("small copies", {"SIGNAL": AFTER_COPIES + PLAIN_ARRIVAL}),
+    "every warp initialises the mbarriers": (RING, {"STARTERS": "t % 32 == 0"}),
     "no stage is used twice": (RING, {"UNTIL_EMPTY": "", "n": 3}),
     "an unwritten stage that is not used": (RING, {"STAGE": "i % 3][t]; float other = ring[2", "n": 1}),
 }
@@ -60,6 +61,11 @@ FAULTY = {
     "a producer that waits first": (RING, {"UNTIL_EMPTY": "wait(empty + i % 3, i / 3 & 1)"}, "barrier"),
     "a lane that speaks for its warp": (COUNTED, {"LANES_DONE": ""}, "race"),
     "no barrier after the initialisation": (RING, {"READY": ""}, "race"),
+    "an initialisation by every warp, and no barrier": (
+        RING,
+        {"STARTERS": "t % 32 == 0", "READY": "__syncwarp()"},
+        "race",
+    ),
     "no barrier before the refill": (AHEAD, {"ALL_DONE": ""}, "race"),
     "an arrival that does not wait for the copies": ("small copies", {"SIGNAL": PLAIN_ARRIVAL}, "race"),
     "a named barrier a lap late": ("named barriers", {"LEAD": 4}, "race"),
@@ -90,6 +96,26 @@ def test_a_right_pipeline_is_proved(run_case, name):
 def test_a_mistake_is_a_fault(run_case, name):
     kernel, changes, kind = FAULTY[name]
     assert run_case(case(kernel, **changes), "fault").findings[0].kind == kind
+
+
+def test_a_pipeline_of_cute_dsl_is_proved(run_case):
+    run_case(cute_pipelines.case)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "kind"),
+    [
+        *((it, "race") for it in ("no wait", "the other parity", "an early release", "too few readers")),
+        ("twice the bytes", "barrier"),
+    ],
+)
+def test_a_mistake_in_cute_dsl_is_a_fault(run_case, mistake, kind):
+    assert run_case(lambda: cute_pipelines.case(mistake), "fault").findings[0].kind == kind
+
+
+def test_a_warp_that_arrives_and_then_waits_counts_twice(run_case):
+    early = 'if (i == 0) asm volatile("bar.arrive 5, 256;"); if (i == 0) asm volatile("bar.sync 5, 256;"); total'
+    run_case(case("named barriers", TOTAL=early))
 
 
 def test_a_race_names_the_copy_and_the_read_of_one_stage(run_case):

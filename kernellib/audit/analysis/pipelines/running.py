@@ -18,6 +18,7 @@ from kernellib.audit.analysis.pipelines.teams import Team
 from kernellib.audit.analysis.pipelines.touches import Array, Touch, Touches, lowest, meeting
 from kernellib.audit.analysis.pipelines.traces import NOTHING, Events
 from kernellib.audit.analysis.pipelines.turns import Turns
+from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.ptx.syntax import Instruction
 
 _LONGEST_TURN = 256
@@ -198,11 +199,15 @@ class Run:
                 settled[number] = settled.get(number, 0) | other.bit
 
     def _note_race(self, runner: Runner, touch: Touch, other: Touch, *, of_two_threads: bool) -> bool:
+        counts = [self._count_of_an_init(it) for it in (touch, other)]
+        if counts[0] is counts[1] and counts[0] is not None and counts[0].is_constant:
+            # Every warp may initialise an mbarrier, with one count.
+            return False
         if (found := meeting(touch, other, of_two_threads=of_two_threads)) is None:
             return False
         self._reported[touch.number] |= other.bit * (other is not touch or not of_two_threads)
         pair, is_certain = frozenset((touch.access.instruction, other.access.instruction)), found.is_certain
-        is_certain &= self._is_real
+        is_certain &= self._is_real and (None in counts or all(it and it.is_constant for it in counts))
         if pair not in self._result.races or (is_certain and not self._result.races[pair].is_certain):
             rival = self._order.runners[other.team]
             # Only two threads that make the access at once meet before their team has made it.
@@ -211,6 +216,10 @@ class Run:
             places = (self._place(runner, runner.at, found.threads[0]), then)
             self._result.races[pair] = Sighting(places, found.byte, is_certain)
         return True
+
+    def _count_of_an_init(self, touch: Touch) -> Expr | None:
+        step = self._events[touch.event].action.step
+        return step.selectors[0] if step.instruction.mnemonic.startswith("mbarrier.init") else None
 
     def _examine_first_time(self, runner: Runner, touch: Touch) -> None:
         access, array = touch.access, touch.array
