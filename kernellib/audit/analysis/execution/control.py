@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernellib.audit.analysis.execution import bisection, cycles, instructions, recurrences
+from kernellib.audit.analysis.execution import bisection, cycles, instructions, recurrences, schedules
 from kernellib.audit.analysis.execution.paths import EVERYWHERE, Edge, merge, restrict
 from kernellib.audit.analysis.execution.recurrences import Recurrence
 from kernellib.audit.analysis.execution.results import UNBOUNDED, LoopBound, Obstacle, Pass, Value
@@ -30,6 +30,7 @@ from kernellib.audit.analysis.symbolic.logic import all_of, any_of, at_least, le
 from kernellib.audit.analysis.symbolic.rewrite import intended, substitution
 from kernellib.audit.model.records import SourceLine
 from kernellib.audit.ptx.flow import Block, Loop
+from kernellib.audit.ptx.instrumenting import is_a_count
 from kernellib.audit.ptx.slicing import may_touch_global, writes_shared
 from kernellib.audit.ptx.syntax import Instruction
 
@@ -172,20 +173,23 @@ class _LoopRun:
         solution = recurrences.solve(variables, provisional)
         if len(solution.unsolved) == 2 and (exits := self._as_bisection(variables, trial, provisional)):
             return exits, TRUE
-        if state.options.instrumented and state.slice.has_partial_barriers and solution.unsolved:
+        schedules.solve(state, solution, provisional, trial.repeats, self._path)
+        may_cycle = not all(is_a_count(it.register) for it in solution.unsolved)
+        if state.options.instrumented and state.slice.has_partial_barriers and may_cycle:
             is_nest = any(isinstance(node, Loop) and not _only_polls(node) for node in self._loop.body)
             narrower = is_nest and cycles.narrowed(solution, lambda it: self._try(provisional, drifts, it)[1])
             if narrower:
                 trial, ends, variables = self._try(provisional, drifts, narrower)
                 drifts = {it.register: it.drift for it in variables}
                 solution = recurrences.solve(variables, provisional)
+                schedules.solve(state, solution, provisional, trial.repeats, self._path)
             cycles.solve(solution, provisional, trial.repeats)
         known, opaque_bits = solution.substitution(), sum(r.drift.uses for r in solution.unsolved)
         trips = count_trips(known(trial.repeats), provisional, opaque_bits)
         if state.options.instrumented:
             self._note_uniform(solution.unsolved, known, known(trial.repeats))
 
-        counter = symbol("pass", 0, trips.last_pass.high)
+        counter = symbol("pass", 0, schedules.most_passes(state, trips.last_pass, self._path))
         rename = substitution({provisional: counter.expr})
 
         # Bounds take long to find, and those of a value that is only stored are of no use.

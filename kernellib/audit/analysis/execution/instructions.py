@@ -10,6 +10,7 @@ from kernellib.audit.analysis.execution import (
     markers,
     messages,
     narrow_words,
+    schedules,
     tensor_maps,
     warps,
 )
@@ -256,6 +257,7 @@ def _across_warp(state: State, instruction: Instruction) -> bool:
             source = memory.bounded(state, source, (instruction, distance))
         other = source.rewritten(from_threads([thread ^ distance for thread in range(n_threads)]))
         source = Value(combine(source.expr, other.expr), instruction, (source, other))
+        source = schedules.tabulated(state, source)
     state.assign(instruction, instruction.operands[0], source)
     return True
 

@@ -78,6 +78,10 @@ class Evaluator:
                 raise KeyError(atom.op)
         return self._sum(expr)
 
+    def fix(self, variable: Atom, values: np.ndarray) -> None:
+        """Gives a variable a value for each point and thread, before anything that has it is evaluated."""
+        self._values[variable] = values
+
     def atom(self, atom: Atom) -> np.ndarray | None:
         """None if it depends on a variable that is not fixed."""
         return self._evaluated(atom) if self._has_points or atom.op == "table" else None
