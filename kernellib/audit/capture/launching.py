@@ -7,7 +7,7 @@ from functools import partial
 
 from kernellib.audit.capture import recording
 from kernellib.audit.capture.recording import Captured
-from kernellib.audit.capture.tensors import derivations, memory, simulated
+from kernellib.audit.capture.tensors import counts, derivations, memory, simulated
 from kernellib.audit.model.findings import Write
 from kernellib.audit.model.records import Launch
 
@@ -31,4 +31,5 @@ def _capture(
     distinct = not cautious and memory.has_no_repeats(tensors)
     fallback = partial(_capture, launch, tensors, variant, config) if distinct else None
     launch = replace(launch, tensors=declared)
-    return Captured(launch, on_sample, variant, config, fallback, partial(derivations.added_to, launch, tensors))
+    derived = partial(derivations.added_to, launch, tensors, counts.relation())
+    return Captured(launch, on_sample, variant, config, fallback, derived)

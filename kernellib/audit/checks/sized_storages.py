@@ -27,7 +27,8 @@ def revised(view: View, result: LaunchResult) -> LaunchResult:
     whole = set()
     for memory in memories(view, shared=False):
         first = memory.accesses[0]
-        if memory.is_input and not _is_an_input_at_every_size(memory):
+        # Whether a launch that depends on a count reads a tensor is a matter of its inputs, as it is at one size.
+        if memory.is_input and view.launch.count is None and not _is_an_input_at_every_size(memory):
             doubt = gap(view.launch, first.instruction, f"{first.tensor.name} may be an input at only some sizes")
             return replace(result, gaps=(*result.gaps, doubt), proved=result.proved - {"uninitialised"})
         with contextlib.suppress(TimeoutError, TooComplexError):

@@ -101,3 +101,5 @@ class Launch:
     ttir: str = ""
     # True for Triton, whose compiler lays out shared memory and places the barriers. In Gluon the author does.
     compiler_manages_shared_memory: bool = False
+    # If this is set, the launch is made only for those inputs at which the derivation equals the number.
+    count: tuple[Derivation, int] | None = None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kernellib.audit.model.counts import Count
 from kernellib.audit.model.findings import Assumption, Finding, Gap, LaunchResult
 from kernellib.audit.model.operators import PassedOver
 from kernellib.audit.model.ranges.fingerprints import Fingerprint
@@ -69,6 +70,7 @@ class Ending:
     passed_over: tuple[PassedOver, ...] = ()
     # Whether Python or a launch may have taken integers that a kernel computed, and whose values were not known.
     lacks_computed_values: bool = False
+    counts: tuple[Count, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 from kernellib.audit.analysis.geometry import view_extent
 from kernellib.audit.capture import frames, mocks, numbers, recording
 from kernellib.audit.capture.recording import Captured, Recording
-from kernellib.audit.capture.tensors import simulated
+from kernellib.audit.capture.tensors import counts, simulated
 from kernellib.audit.model.errors import UsageError
 from kernellib.audit.model.findings import Gap, Write
 from kernellib.audit.model.ranges.fingerprints import fingerprint
@@ -71,13 +71,15 @@ class _Server:
         except BaseException as raised:  # sys.exit and pytest.skip raise no `Exception`.
             error = _traceback_of(raised)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        self._send(replace(ending_of(run, error, self.function is None), lacks_computed_values=simulation.could_help))
+        ending = ending_of(run, error, final=self.function is None)
+        self._send(replace(ending, lacks_computed_values=simulation.could_help, counts=counts.take_read()))
 
     def call(self, sizes: dict[str, Any]) -> None:
         mocks.reseed()
         if self.function is None:
             self.function = self.case.load()
             mocks.reseed()
+        sizes = counts.begin_call(sizes)
         cases.check_sizes(self.case, self.function, sizes)
         with mocks.noting_other_generators(), exit_handlers.called_afterwards():
             cases.call(self.function, sizes)

@@ -14,6 +14,7 @@ from kernellib.audit.model.runs import Run
 from kernellib.audit.model.sizes import ranged_size, spell_all
 from kernellib.audit.runner.session import Session
 from kernellib.audit.search.autotuning import failing_configs, key_sizes
+from kernellib.audit.search.counts import with_every_count
 from kernellib.audit.search.memory_limit import last_fitting_place
 from kernellib.audit.search.sampling import Answer, search
 from kernellib.audit.search.whole_range import WholeRange
@@ -64,7 +65,7 @@ def run_case(
     """
     name = ranged_size(sizes)
     if name is None:
-        return Runs((session.run(sizes, quick=False),))
+        return Runs((with_every_count(session, session.run(sizes, quick=False)),))
     driver = _Driver(session, sizes, name, memory_bytes, () if required is None else (required,), progress)
     with contextlib.suppress(_WorkerEndedError):
         driver.limit_to_memory()

@@ -4,8 +4,9 @@ import math
 import re
 
 from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
+from kernellib.audit.analysis.symbolic.derived import Elements
 from kernellib.audit.analysis.symbolic.expression import ZERO, Expr, constant, make, symbol, table, trailing_zeros
-from kernellib.audit.analysis.symbolic.logic import all_of, less, nonnegative, select
+from kernellib.audit.analysis.symbolic.logic import all_of, is_zero, less, nonnegative, select
 from kernellib.audit.analysis.symbolic.sizes import as_expression
 from kernellib.audit.analysis.symbolic.words import Word
 from kernellib.audit.model.ranges.launches import VaryingParameter
@@ -95,8 +96,12 @@ class LaunchConstants:
             symbol(f"program.{axis}", 0, size.high - 1).expr if size.high > 1 else ZERO
             for axis, size in zip("xyz", self._grid, strict=True)
         )
-        # True unless the grid depends on a searched size.
+        # True unless the grid depends on a searched size, or the launch on a count.
         self.is_launched = all_of(map(less, self.programs, self._grid))
+        if launch.count is not None:
+            values, number = launch.count
+            is_read = is_zero(Elements(launch.tensors).at(values, ZERO) - as_expression(number))
+            self.is_launched = all_of([self.is_launched, is_read])
         self.special_registers = self._special_registers()
         self.names: dict[str, Expr] = {}
         # By their addresses. All the arrays of unknown size are the launch's dynamic shared memory.

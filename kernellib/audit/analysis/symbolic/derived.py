@@ -73,7 +73,7 @@ class Elements:
         """A report knows only the launch's tensors."""
         users = [it for it in self._tensors if it.storage.derivation and draw in draws_in([it.storage.derivation])]
         itself = (it.name for it in users if it.storage.derivation == Derivation("draw", data=draw))
-        return next(itself, f"what {users[0].name} was computed from")
+        return next(itself, f"what {users[0].name if users else 'a count'} was computed from")
 
     def _span(self, draw: Draw) -> Span:
         low, offset = divmod(draw.low, draw.step)

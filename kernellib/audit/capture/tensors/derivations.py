@@ -174,8 +174,18 @@ def _store(result: torch.Tensor, values: Derivation, before: tuple[Derivation, i
             _entries[result.untyped_storage()] = _Entry(contents.state_of(result).version, result.dtype, values)
 
 
-def added_to(launch: Launch, tensors: Sequence[tuple[str, torch.Tensor]]) -> Launch | None:
-    """The launch with a derivation for each storage of integers. None unless that tells more than the ranges do."""
+def of_element(tensor: torch.Tensor) -> Derivation | None:
+    """The value of a tensor with one element, at any position."""
+    return layouts.at(_operand(tensor).values, layouts.number(0)) if _can_follow(tensor) else None
+
+
+def added_to(
+    launch: Launch, tensors: Sequence[tuple[str, torch.Tensor]], count: tuple[Derivation, int] | None = None
+) -> Launch | None:
+    """The launch with a derivation for each storage of integers. None unless that tells more than the ranges do.
+
+    `count` is an element that Python has read, with the number that it got.
+    """
     views = [(argument.storage, tensor) for argument, (_, tensor) in zip(launch.tensors, tensors, strict=True)]
     # A storage that is read as two types has no one derivation.
     n_types = Counter(address for address, _ in {(storage.address, tensor.dtype) for storage, tensor in views})
@@ -185,6 +195,9 @@ def added_to(launch: Launch, tensors: Sequence[tuple[str, torch.Tensor]]) -> Lau
         if _can_follow(tensor) and storage.nbytes and storage.contents is None and n_types[storage.address] == 1
     }
     varying = [it for it in found.values() if it.op != "number"]
+    if count is not None and set(draws_in(varying)).isdisjoint(draws_in(count[:1])):
+        count = None
+    varying += count[:1] if count else ()
     if all(it.op == "draw" for it in varying) and len(set(varying)) == len(varying):
         return None
     sources: list[_Source] = draws_in(varying)
@@ -199,6 +212,5 @@ def added_to(launch: Launch, tensors: Sequence[tuple[str, torch.Tensor]]) -> Lau
 
     derived = {address: values.with_draws(draw) for address, values in found.items()}
     storages = [replace(it.storage, derivation=derived.get(it.storage.address)) for it in launch.tensors]
-    return replace(
-        launch, tensors=tuple(replace(it, storage=new) for it, new in zip(launch.tensors, storages, strict=True))
-    )
+    arguments = tuple(replace(it, storage=new) for it, new in zip(launch.tensors, storages, strict=True))
+    return replace(launch, tensors=arguments, count=count and (count[0].with_draws(draw), count[1]))

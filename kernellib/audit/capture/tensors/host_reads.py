@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernellib.audit.capture import patches, recording, unknown
 from kernellib.audit.capture.frames import user_line
 from kernellib.audit.capture.recording import RandomInput
-from kernellib.audit.capture.tensors import contents, memory, simulated
+from kernellib.audit.capture.tensors import contents, counts, memory, simulated
 from kernellib.audit.capture.unknown import Unknown, UnknownList, UnknownText
 from kernellib.audit.model.ranges.varying import Varying
 
@@ -59,7 +59,8 @@ def read(tensor: torch.Tensor) -> torch.Tensor:
     with memory.unmocked():
         if (values := certain_values(tensor)) is not None:
             return values
-        if (values := possible_values(tensor)) is None:
+        counts.note(tensor, values := possible_values(tensor))
+        if values is None:
             unknown.refuse()
         mark_read(contents.known_of(tensor).random_inputs)
         if tensor.dtype not in contents.INTEGERS:
@@ -85,12 +86,29 @@ def item(tensor: torch.Tensor) -> Any:
     with memory.unmocked():
         if (bounds := contents.known_of(tensor).bounds) and isinstance(bounds.low, Varying) and bounds.constant:
             return bounds.low
+        if (chosen := _chosen_number(tensor)) is not None:
+            return chosen
         if certain_values(tensor) is None:
             if possible_values(tensor) is None or tensor.dtype not in contents.INTEGERS:
                 return unknown.scalar(_kind_of(tensor))
             if tensor.dtype == torch.bool:
                 return truth(tensor)
         return read(tensor).item()
+
+
+def number(tensor: torch.Tensor) -> Any:
+    """For code that needs a real number, as `int` does."""
+    with memory.unmocked():
+        chosen = _chosen_number(tensor)
+    return read(tensor).item() if chosen is None else int(chosen)
+
+
+def _chosen_number(tensor: torch.Tensor) -> Any:
+    if certain_values(tensor) is not None:
+        return None
+    if (chosen := counts.chosen_number(tensor, possible_values(tensor))) is not None:
+        mark_read(contents.known_of(tensor).random_inputs, both_ways=True)
+    return chosen
 
 
 def truth(tensor: torch.Tensor) -> bool:

@@ -11,7 +11,16 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from kernellib.audit.capture import frames, recording
 from kernellib.audit.capture.recording import RandomInput
-from kernellib.audit.capture.tensors import contents, derivations, escapes, host_reads, masks, simulated, written
+from kernellib.audit.capture.tensors import (
+    contents,
+    counts,
+    derivations,
+    escapes,
+    host_reads,
+    masks,
+    simulated,
+    written,
+)
 from kernellib.audit.capture.tensors.bounds import RULES, Bounds, Operand, constant
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.model.cells import short_place
@@ -42,7 +51,7 @@ def run_operator(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
     name = name if name.endswith("__") else name.removesuffix("_")
     inputs = _tensors((args, kwargs))
     if name == "_local_scalar_dense":
-        return host_reads.truth(args[0]) if args[0].dtype == torch.bool else host_reads.read(args[0]).item()
+        return host_reads.truth(args[0]) if args[0].dtype == torch.bool else host_reads.number(args[0])
     if name in ("equal", "allclose"):
         return bool(host_reads.compare(op, *args, **kwargs))
     if name == "resize":
@@ -377,6 +386,8 @@ class _Call:
             drawn = self.known[id(self.args[0])].bounds if self.name in ("max", "min") and len(self.args) == 1 else None
             if drawn is not None and drawn.attained:
                 return torch.tensor(bounds.high if self.name == "max" else bounds.low, dtype=output.dtype)
+        elif self.name in _DRAWS_UNIFORMLY and (end := counts.end_of_draws()):
+            sample.fill_(bounds.high if end == "high" else bounds.low)
         elif self.name in _DRAWS_UNIFORMLY:
             sample[(0,) * sample.dim()], sample[(-1,) * sample.dim()] = bounds.low, bounds.high
         elif self.name in ("randperm", "topk") and bounds.attained:

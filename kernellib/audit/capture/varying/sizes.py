@@ -14,6 +14,7 @@ import torch._prims_common
 from torch._dispatch.python import enable_python_dispatcher
 
 from kernellib.audit.capture import frames, patches, unknown
+from kernellib.audit.capture.tensors import contents
 from kernellib.audit.capture.varying import caches, conversions, lists
 from kernellib.audit.model.ranges.parts import Tracker
 from kernellib.audit.model.ranges.polynomials import SIZE
@@ -44,6 +45,8 @@ def _length(real: Callable[[Any], int], sized: Any) -> int:
 
 
 def _to_integer(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and issubclass(type(args[0]), torch.Tensor) and args[0].dtype in contents.INTEGERS:
+        args = (args[0].item(),)
     return math.trunc(args[0]) if [*map(type, args)] in ([Size], [_Quotient]) else int(*args, **kwargs)
 
 

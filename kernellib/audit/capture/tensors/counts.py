@@ -1,0 +1,84 @@
+"""Notes the integers that Python reads back, and lets the auditor choose one of them in a later call of the case."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from kernellib.audit.capture.frames import user_line
+from kernellib.audit.capture.tensors import contents, derivations
+from kernellib.audit.model.counts import END, NUMBER, WHICH, Count, End
+from kernellib.audit.model.derivations import Derivation
+from kernellib.audit.model.ranges.varying import Varying
+
+
+@dataclass
+class _Call:
+    which: Count | None = None
+    number: Any = None
+    end: End | None = None
+    # By the version of the storage and the place in it.
+    read: dict[object, Count] = field(default_factory=dict)
+    chosen: object = None
+    # What the chosen count is, in terms of the random integers.
+    derivation: Derivation | None = None
+
+
+_call = _Call()
+# Those of the call that has read most, since a case is called again for each way in which its truth tests can go.
+_most_read: list[Count] = []
+
+
+def begin_call(sizes: dict[str, Any]) -> dict[str, Any]:
+    """Returns the sizes that are the case's own."""
+    global _call
+    _call = _Call(sizes.get(WHICH), sizes.get(NUMBER), sizes.get(END))
+    return {name: size for name, size in sizes.items() if name not in (WHICH, NUMBER, END)}
+
+
+def take_read() -> tuple[Count, ...]:
+    """The counts that were read since the last time that this was asked."""
+    found = tuple(_most_read)
+    _most_read.clear()
+    return found
+
+
+def end_of_draws() -> End | None:
+    return _call.end
+
+
+def relation() -> tuple[Derivation, Any] | None:
+    """The chosen count, and the number that Python was given for it."""
+    return None if _call.derivation is None else (_call.derivation, _call.number)
+
+
+def note(tensor: torch.Tensor, sample: torch.Tensor | None) -> object:
+    """Python reads these values, which are not certain. Returns what tells them from others."""
+    if tensor.dtype not in contents.INTEGERS - {torch.bool}:
+        return None
+    bounds, key = contents.known_of(tensor).bounds, None
+    numbers = (tensor.numel(), tensor.storage_offset(), *((bounds.low, bounds.high) if bounds else ()))
+    if bounds is None or any(isinstance(it, Varying) for it in numbers) or tensor.numel() != 1:
+        if sample is None:
+            return None
+        count = Count(user_line(), None, is_sampled=True)
+    elif sample is not None and int(sample) == bounds.high:
+        # As for `lengths.max()`, the sample gives the worst case.
+        return None
+    else:
+        key = (contents.state_of(tensor).version, tensor.storage_offset(), tensor.dtype)
+        count = Count(user_line(), range(bounds.low, bounds.high + 1, bounds.step), sample is not None)
+    _call.read.setdefault(key or count, count)
+    if len(_call.read) > len(_most_read):
+        _most_read[:] = _call.read.values()
+    return key
+
+
+def chosen_number(tensor: torch.Tensor, sample: torch.Tensor | None) -> Any:
+    """The number that the auditor has chosen for this element, or None."""
+    key, which = note(tensor, sample), _call.which
+    if key is None or which is None:
+        return None
+    if _call.chosen is None and replace(_call.read[key], is_sampled=which.is_sampled) == which:
+        _call.chosen, _call.derivation = key, derivations.of_element(tensor)
+    return _call.number if key == _call.chosen else None

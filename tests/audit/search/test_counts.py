@@ -1,0 +1,97 @@
+"""Integers that a kernel or torch computes, and that Python reads back to size the next launch."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from kernellib import audit
+
+
+@triton.jit
+def count_positive(count, scores, n):
+    places = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.atomic_add(count, tl.sum((tl.load(scores + places, places < n, other=0) > 0).to(tl.int32)))
+
+
+@triton.jit(do_not_specialize=["n"])
+def fill(out, n):
+    places = tl.program_id(0) * 64 + tl.arange(0, 64)
+    tl.store(out + places, 1.0, places < n)
+
+
+def counted(scores, short=0):
+    made = {
+        "exact": lambda: torch.arange(1000, device="cuda") % 3,
+        "random": lambda: torch.randint(2, (1000,), device="cuda"),
+        "floats": lambda: torch.randn(1000, device="cuda"),
+    }
+    count = torch.zeros(1, dtype=torch.int32, device="cuda")
+    count_positive[(16,)](count, made[scores](), 1000)
+    n = count.item()
+    fill[(triton.cdiv(n + 2, 64),)](torch.empty(n + 2 - short, device="cuda"), n + 2)
+
+
+def test_a_count_of_known_values_is_exact():
+    audit.check(counted, scores="exact").assert_clean()
+    (fault,) = audit.check(counted, scores="exact", short=1).faults
+    assert fault.kernel == "fill"
+
+
+def test_a_count_of_random_values_is_proved_for_each_of_its_values():
+    report = audit.check(counted, scores="random")
+    report.assert_clean()
+    assert any("every value from 0 to 1,024" in note for note in report.notes)
+    assert audit.check(counted, scores="random", short=1).verdict == "fault"
+
+
+def test_a_count_that_no_known_input_gives_is_no_counterexample():
+    report = audit.check(counted, scores="floats", short=1)
+    assert report.verdict == "undecided"
+    assert "if some input makes the count" in report.gaps[0].reason
+
+
+@triton.jit
+def mark_ends(out, offsets):
+    tl.store(out + tl.load(offsets + tl.program_id(0) + 1) - 1, tl.program_id(0))
+
+
+def sized_by_the_total(most=10**6, short=0, short_at=-1):
+    offsets = F.pad(torch.randint(1, 101, (8,), device="cuda").cumsum(0), (1, 0))
+    total = int(offsets[-1])
+    size = min(total, most) + 2 - short - 3 * (total == short_at)
+    mark_ends[(8,)](torch.empty(size, dtype=torch.int32, device="cuda"), offsets)
+
+
+def test_a_total_is_tied_to_the_offsets_that_it_was_read_from():
+    audit.check(sized_by_the_total).assert_clean()
+    assert audit.check(sized_by_the_total, short=3).verdict == "fault"
+
+
+def test_a_total_that_the_sample_does_not_reach_is_tried():
+    assert audit.check(sized_by_the_total, most=790).verdict == "fault"
+    assert audit.check(sized_by_the_total, short_at=777).verdict == "undecided"
+
+
+@triton.jit
+def sort_by_expert(order, experts):
+    places = tl.arange(0, 256)
+    tl.store(order + places, tl.sort(tl.load(experts + places).to(tl.int32) * 256 + places) % 256 + 1)
+
+
+@triton.jit
+def scatter_rows(out, order, width):
+    tl.store(out + tl.load(order + tl.program_id(0)) * width, 1.0)
+
+
+def routed(width):
+    # These are too many scores to have a sample.
+    experts = torch.randn(256, 2**14, device="cuda").topk(1).indices
+    order = torch.empty(256, dtype=torch.int32, device="cuda")
+    sort_by_expert[(1,)](order, experts)
+    scatter_rows[(256,)](torch.empty(257, width, device="cuda"), order, width)
+
+
+def test_an_overflow_behind_a_sort_in_an_earlier_kernel_is_found():
+    assert [fault.kind for fault in audit.check(routed, width=2**23).faults] == ["overflow"]
+    assert not audit.check(routed, width=2**23 - 1).faults
