@@ -75,7 +75,7 @@ def _loads(view: View, shared: bool, sites: set[Site] | None) -> Iterator[tuple[
 
 def _random_index(offset: Expr) -> str | None:
     """The tensor of random integers on which the address depends, if there is one."""
-    return next((atom.data.name for atom in variables_in([offset]) if atom.op == "load"), None)
+    return next((atom.data.name for atom in variables_in([offset]) if atom.op in ("load", "sum")), None)
 
 
 def _judge(subject: Subject, view: View, shared: bool, sites: set[Site]) -> list[Remark]:
