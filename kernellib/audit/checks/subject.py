@@ -32,6 +32,7 @@ class View:
 
     def __init__(self, launch: Launch, options: Options, execution: Execution, deadline: float) -> None:
         self.launch, self.options, self.execution = launch, options, execution
+        self.deadline = deadline
         self.n_threads = math.prod(launch.block)
         self.solver = Solver(execution.facts, deadline)
         self.explainer = Explainer(launch, execution.programs)

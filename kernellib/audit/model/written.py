@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kernellib.audit.model import regions
 from kernellib.audit.model.regions import Region, TooManyBoxesError
 
+NOTE_BYTES = 4
 _MOST_FORMULAS = 32
 
 
@@ -44,6 +45,13 @@ class Formula:
     sources: tuple[Source, ...]
 
 
+class Notes(NamedTuple):
+    """Integers of `NOTE_BYTES` that the latest launch has left in a storage of floats, from the byte `start` on."""
+
+    start: int
+    data: bytes
+
+
 @dataclass(frozen=True)
 class Written:
     """Bytes counted from the start of a storage. `possibly` includes `surely` and the bytes of the formulas."""
@@ -53,6 +61,8 @@ class Written:
     formulas: tuple[Formula, ...] = ()
     # The bytes that may have been written in a way that no formula describes.
     perhaps: Region = ()
+    # Any further write drops them.
+    notes: Notes | None = None
 
     @staticmethod
     def exactly(region: Region) -> "Written":

@@ -14,6 +14,7 @@ from kernellib.audit.analysis.symbolic.sizes import as_expression
 from kernellib.audit.analysis.symbolic.words import Word, cast, pack
 from kernellib.audit.model.ranges.launches import VaryingProgression
 from kernellib.audit.model.records import TensorArgument, ValueRange
+from kernellib.audit.model.written import NOTE_BYTES
 
 # Enough for a table of a thousand tensors, whose choices form a balanced tree.
 _MAX_POINTER_CHOICES = 12
@@ -87,6 +88,8 @@ class GlobalMemory:
         """A value congruent to the bytes at `offset`. `invent(part, low, high)` makes one that is only bounded."""
         word, anything = element_word(tensor), Word(8 * nbytes, signed=True)
         position = offset + (tensor.address - tensor.storage.address)
+        if word is None and self.is_unchanged(tensor) and (note := _note_at(tensor, position, nbytes)):
+            return note
         # Narrower than an element is fine at the element's start: compilers load only the half that they use.
         if word is None or (nbytes < tensor.itemsize and 1 << min(position.zeros, 8) < tensor.itemsize):
             return invent(0, anything.low, anything.high)
@@ -126,6 +129,16 @@ class GlobalMemory:
         high = (values.high - offset) // step
         span = contents.Span(tensor.name, low, high, step, offset, values.attained, values.distinct)
         return contents.load(remembered((storage.address, word), lambda: span), index) * step + offset
+
+
+def _note_at(tensor: TensorArgument, position: Expr, nbytes: int) -> Expr | None:
+    notes = tensor.storage.written and tensor.storage.written.notes
+    if not notes or nbytes != NOTE_BYTES or 1 << min((position - notes.start).zeros, 8) < NOTE_BYTES:
+        return None
+    if not position.within(notes.start, notes.start + len(notes.data) - NOTE_BYTES):
+        return None
+    words = remembered(notes, lambda: contents.Contents(tensor.name, np.frombuffer(notes.data, "<i4")))
+    return contents.lookup(words, divide(position - notes.start, NOTE_BYTES))
 
 
 def _elements(tensor: TensorArgument, word: Word) -> contents.Contents:

@@ -137,7 +137,7 @@ def _loaded(
     result = None if len(reached) == len(list(targets(address.expr))) else Value(state.lost((instruction, start)))
     for condition, tensor, offset in reached:
         expr = state.global_memory.read(tensor, as_read(offset) + start, nbytes, invent)
-        if "float" in tensor.dtype:
+        if "float" in tensor.dtype and expr.uses & INVENTED:
             if state.slice.follows_floats and state.global_memory.is_unchanged(tensor):
                 position = offset + (start + tensor.address - tensor.storage.address)
                 in_memory = PureFunction((tensor.storage.address, nbytes), is_load=True)

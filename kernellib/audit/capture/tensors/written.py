@@ -113,7 +113,7 @@ def add(tensor: torch.Tensor, more: Written | None, launched: Named = ()) -> Non
         return source._replace(tensor=str(integers.index(read)))
 
     formulas = tuple(replace(it, sources=tuple(map(numbered, it.sources))) for it in more.formulas)
-    written = together([state.written, replace(more, formulas=formulas)])
+    written = replace(together([state.written, replace(more, formulas=formulas)]), notes=more.notes)
     if regions.left_over(_everything(tensor), written.surely):
         _states[tensor.untyped_storage()] = _State(written, tuple(integers))
 

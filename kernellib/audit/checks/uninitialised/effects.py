@@ -8,6 +8,7 @@ from kernellib.audit.analysis.footprints import TooComplexError
 from kernellib.audit.analysis.symbolic.expression import ZERO, symbol
 from kernellib.audit.analysis.symbolic.logic import all_of, negate
 from kernellib.audit.checks.subject import View
+from kernellib.audit.checks.uninitialised import notes
 from kernellib.audit.checks.uninitialised.memory import Memory, memories
 from kernellib.audit.model import regions
 from kernellib.audit.model.findings import Write
@@ -26,7 +27,8 @@ def with_written_bytes(view: View, writes: tuple[Write, ...]) -> tuple[Write, ..
             if memory.is_input:
                 by_address.setdefault(address, Write(address, only_reads=True))
             elif address in by_address and not by_address[address].complete:
-                by_address[address] = replace(by_address[address], written=_written(memory, changed))
+                written = replace(_written(memory, changed), notes=notes.left_in(memory))
+                by_address[address] = replace(by_address[address], written=written)
         except (TimeoutError, TooComplexError):
             write = by_address.get(address, Write(address))
             by_address[address] = replace(write, written=Written.within(regions.span(0, memory.nbytes)))
