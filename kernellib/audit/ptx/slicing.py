@@ -141,22 +141,16 @@ def _undisturbed_loads(flow: Flow) -> frozenset[Instruction]:
     in_loops = {block for node in flow.body if isinstance(node, Loop) for block in node.blocks}
     intervals: list[list[Instruction]] = [[]]
     furthest = 0
+    busy = {it for it in flow.blocks if _may_store(it.instructions) or any(map(_reads_shared, it.instructions))}
+    while more := {it for it in flow.blocks if it not in busy and not busy.isdisjoint(it.successors)}:
+        busy |= more
     for i, block in enumerate(flow.blocks):
         for instruction in block.instructions:
             if furthest <= i and block not in in_loops and instruction.guard is None and waits_for_all(instruction):
                 intervals.append([])
             intervals[-1].append(instruction)
-        # A thread that only goes on to return skips no barrier that matters.
-        furthest = max(
-            [
-                furthest,
-                *(
-                    position[it]
-                    for it in block.successors
-                    if it.successors or _may_store(it.instructions) or any(map(_reads_shared, it.instructions))
-                ),
-            ]
-        )
+        # A thread that leaves shared memory alone from here on skips no barrier that matters.
+        furthest = max([furthest, *(position[it] for it in block.successors if it in busy)])
     quiet = (interval for interval in intervals if not _may_store(interval))
     return frozenset(instruction for interval in quiet for instruction in interval if _reads_shared(instruction))
 

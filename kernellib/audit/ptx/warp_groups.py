@@ -51,6 +51,15 @@ class _Code:
 
     def __init__(self, kernel: Function) -> None:
         self.kernel, self.instructions = kernel, kernel.instructions
+        # The barriers after the last region, as before Blackwell's tensor memory is freed. They end no phase.
+        self.closing = {
+            place
+            for place, instruction in enumerate(self.instructions)
+            if waits_for_all(instruction)
+            and not any(
+                _may_meet_elsewhere(self.instructions[it]) for it in self.reachable([place], past_barriers=True)
+            )
+        }
         self._writers: dict[str, list[Instruction]] = {}
         for instruction in kernel.instructions:
             for name in instruction.writes:
@@ -78,7 +87,9 @@ class _Code:
         return seen
 
     def barriers_among(self, places: Iterable[int]) -> list[int]:
-        return sorted(place for place in places if waits_for_all(self.instructions[place]))
+        return sorted(
+            place for place in places if waits_for_all(self.instructions[place]) and place not in self.closing
+        )
 
     def depends_on_thread_alone(self, register: str) -> bool:
         seen, pending = set(), [register]
@@ -160,7 +171,10 @@ class _Rewriter:
         for place in places:
             instruction = code.instructions[place]
             self._label(_name(phase, start, place))
-            if waits_for_all(instruction) and is_last:
+            if place in code.closing:
+                self._labels[f"closing at {place}"] = place
+                emit(_jump(instruction, f"closing at {place}"))
+            elif waits_for_all(instruction) and is_last:
                 self._instructions += instruction.not_followed("a barrier after the other warps have returned")
             elif waits_for_all(instruction):
                 emit(replace(instruction, opcode="mov", modifiers=("u32",), operands=(_RESUME, Immediate(place))))

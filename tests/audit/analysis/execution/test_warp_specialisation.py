@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kernellib import audit
 from tests.audit.analysis.launching import assert_clean, first_fault, first_gap, known, ptx_launch, ranged, tensor
 
 
@@ -50,6 +54,26 @@ def test_each_region_has_its_own_workers_and_arguments(run_case):
     run_case(lambda: two_regions[(8,)](*floats(1000, 1000, 1000, 1000), 1000, 128))
     fault = run_case(lambda: two_regions[(8,)](*floats(1000, 1000, 1000, 999), 1000, 128), "fault").findings[0]
     assert (fault.kind, fault.tensor) == ("out-of-bounds", "d")
+
+
+@triton.jit
+def product(a, b, out, depth):
+    rows = tl.program_id(0) * 128
+    total = tl.zeros((128, 128), tl.float32)
+    for k in tl.range(0, depth, 64, warp_specialize=True):
+        total = tl.dot(a.load([rows, k]), b.load([0, k]).T, total)
+    tl.store(out + (rows + tl.arange(0, 128))[:, None] * 128 + tl.arange(0, 128)[None, :], total)
+
+
+def multiply(missing_rows):
+    a, b = (torch.empty(rows, 512, device="cuda", dtype=torch.float16) for rows in (1024, 128))
+    a, b = (TensorDescriptor.from_tensor(it, [128, 64]) for it in (a, b))
+    product[(8,)](a, b, torch.empty(1024 - missing_rows, 128, device="cuda"), 512, num_stages=3)
+
+
+def test_a_loop_that_triton_specialises_for_blackwell():
+    report = audit.check(multiply, missing_rows=range(2), arch="sm_100")
+    assert (report.first_failing, report.search.proved) == ({"missing_rows": 1}, True), report
 
 
 SWITCH = """.version 8.0
