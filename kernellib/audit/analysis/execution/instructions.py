@@ -13,6 +13,7 @@ from kernellib.audit.analysis.execution import (
     schedules,
     tensor_maps,
     warps,
+    work_stealing,
 )
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.comparisons import compare
@@ -337,5 +338,6 @@ _HANDLERS: dict[str, Callable[[State, Instruction], bool | None]] = {
     "tensormap": tensor_maps.build,
     "ldmatrix": memory.matrix,
     "stmatrix": memory.matrix,
+    "clusterlaunchcontrol": work_stealing.query,
     "call": _call,
 }
