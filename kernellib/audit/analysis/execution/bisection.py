@@ -1,6 +1,6 @@
 """Recognises a loop that halves a range, by proving that it does, and gives the place where it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kernellib.audit.analysis.execution.recurrences import Recurrence, assuming
@@ -96,25 +96,28 @@ def _as_halving(
     )
     if not all(map(solver.refutes, ways_to_differ)):
         return None
-    template, others = _with_parameters(at_place, place)
-
-    def holds_at(position: Expr, values: tuple[Expr, ...]) -> Expr:
-        return substitution({place: position, **dict(zip(others.values(), values, strict=True))})(template)
+    holds_at, parameters = as_function(at_place, place)
 
     def middle_of(bottom: Expr, end: Expr) -> Expr:
         return substitution({low: bottom, high: end + shift})(middle)
 
-    function = Bisection(holds_at, middle_of, attained=not template.uses & INVENTED)
-    arguments = (lower.initial, upper.initial - shift, *(atom.expr for atom in others))
+    is_approximate = any(it.uses & place.uses and it.uses & INVENTED for it in variables_in([at_place]))
+    function = Bisection(holds_at, middle_of, attained=not is_approximate)
+    arguments = (lower.initial, upper.initial - shift, *parameters)
     return Halving(lower, upper, shift.constant, bisected(function, arguments))
 
 
-def _with_parameters(test: Expr, place: Atom) -> tuple[Expr, dict[Atom, Atom]]:
-    """The test with a new symbol for each value that does not depend on the place, and those symbols."""
+def as_function(test: Expr, place: Atom) -> tuple[Callable[[Expr, tuple[Expr, ...]], Expr], tuple[Expr, ...]]:
+    """The test as a function of the place and of the values that do not depend on it, and those values."""
     atoms = atoms_in([test], lambda atom: bool(atom.uses & place.uses))
     others = {it: symbol("parameter", it.low, it.high) for it in atoms if not it.uses & place.uses}
     rewrite = Rewrite(
         lambda atom, args: others[atom].expr if atom in others else rebuild_from_numbers(atom, args),
         lambda atom: atom in atoms,
     )
-    return rewrite(test), others
+    template = rewrite(test)
+
+    def holds_at(position: Expr, values: tuple[Expr, ...]) -> Expr:
+        return substitution({place: position, **dict(zip(others.values(), values, strict=True))})(template)
+
+    return holds_at, tuple(atom.expr for atom in others)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernellib.audit.analysis.execution import bisection, cycles, instructions, recurrences, schedules
+from kernellib.audit.analysis.execution import accumulations, bisection, cycles, instructions, recurrences, schedules
 from kernellib.audit.analysis.execution.paths import EVERYWHERE, Edge, merge, restrict
 from kernellib.audit.analysis.execution.recurrences import Recurrence
 from kernellib.audit.analysis.execution.results import UNBOUNDED, LoopBound, Obstacle, Pass, Value
@@ -169,7 +169,11 @@ class _LoopRun:
         state, initial = self._state, self._entry.registers
         provisional = symbol("pass", 0, MAX_PASSES)
         drifts = {name: symbol(name, -UNBOUNDED, UNBOUNDED) for name in initial if name in self._written}
+        n_written = len(state.global_memory.written)
         trial, ends, variables = self._try(provisional, drifts)
+        if len(state.global_memory.written) > n_written and _follow_memory(variables):
+            # The next pass may load what this one has stored.
+            trial, ends, variables = self._try(provisional, drifts)
         solution = recurrences.solve(variables, provisional)
         if len(solution.unsolved) == 2 and (exits := self._as_bisection(variables, trial, provisional)):
             return exits, TRUE
@@ -201,12 +205,17 @@ class _LoopRun:
             state.check_time()
             return unbounded(rename(known(expr)))
 
+        steering = [r for r in solution.unsolved if r not in anything]
+        exact = accumulations.solve(steering, in_terms_of_the_counter, counter)
+        steering = [r for r in steering if r not in exact]
+        accumulated = substitution({r.drift: form - r.initial for r, form in exact.items()})
         forms = (
             {r: rename(form) for r, form in solution.forms.items()}
             | anything
+            | exact
             | recurrences.bound(
-                [r for r in solution.unsolved if r not in anything],
-                in_terms_of_the_counter,
+                steering,
+                lambda expr: accumulated(in_terms_of_the_counter(expr)),
                 all_of([self._path, trial.repeats]),
                 counter,
                 lambda r, low, high, zeros: self._invent(r.register, counter.expr, low, high, zeros),
@@ -215,7 +224,7 @@ class _LoopRun:
         varying = provisional.uses + sum(drift.uses for drift in drifts.values())
         values = {r.register: _carried(f, initial[r.register], ends[r.register], varying) for r, f in forms.items()}
         reached = _reached(rename(trips.repeats), counter, self._path)
-        refined = [r for r in forms if (r in solution.unsolved and r not in anything) or r in solution.lagging]
+        refined = [r for r in forms if r in steering or r in solution.lagging]
         frame = Frame(counter, all_of([self._path, reached]), math.lcm(*solution.cycle_lengths))
         outcome, frame = self._settle(counter, values, refined, frame, exact=trips.exact, again=bool(solution.unsolved))
 
@@ -362,6 +371,11 @@ class _LoopRun:
             passes = (*self._state.passes, Pass(self._source, index))
             bound = LoopBound(self._branch, path, outcome.repeats, assumed, controls, passes)
             self._state.result.loop_bounds.append(bound)
+
+
+def _follow_memory(variables: list[Recurrence]) -> bool:
+    changes = atoms_in(it.step for it in variables)
+    return any(atom.op in ("load", "lookup", "sum") for atom in changes)
 
 
 def _only_polls(loop: Loop) -> bool:

@@ -13,6 +13,7 @@ from kernellib.audit.analysis.symbolic.logic import all_of, negate
 from kernellib.audit.analysis.symbolic.sizes import as_expression
 from kernellib.audit.analysis.symbolic.words import Word, cast, pack
 from kernellib.audit.model.ranges.launches import VaryingProgression
+from kernellib.audit.model.ranges.varying import Varying
 from kernellib.audit.model.records import TensorArgument, ValueRange
 from kernellib.audit.model.written import NOTE_BYTES
 
@@ -127,7 +128,8 @@ class GlobalMemory:
         step = max(values.step, 1)
         low, offset = divmod(values.low, step)
         high = (values.high - offset) // step
-        span = contents.Span(tensor.name, low, high, step, offset, values.attained, values.distinct)
+        length = 0 if isinstance(storage.nbytes, Varying) else storage.nbytes // tensor.itemsize
+        span = contents.Span(tensor.name, low, high, step, offset, values.attained, values.distinct, length)
         return contents.load(remembered((storage.address, word), lambda: span), index) * step + offset
 
 

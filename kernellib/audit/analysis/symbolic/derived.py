@@ -82,15 +82,21 @@ class Elements:
 
     def _running_sum(self, values: Derivation) -> RunningSum:
         (terms,), length = values.args, values.data
-        position = symbol("position", -_ANY_POSITION, _ANY_POSITION)
-        term, inside = self.at(terms, position.expr), self.at(terms, symbol("position", 0, length - 1).expr)
-        if not term.within(inside.low, inside.high):
-            term = self.at(terms, arithmetic.minimum(arithmetic.maximum(position.expr, ZERO), constant(length - 1)))
         draws = draws_in([terms])
-        is_short = max([length, *(draw.length for draw in draws)]) <= _MOST_REPLAYED_TERMS
-        attained = is_short and not term.uses & INVENTED and all(atom.op != "pointer" for atom in atoms_in([term]))
+        name, longest = self._name(draws[0]) if draws else "a list", max((it.length for it in draws), default=0)
+        return sums_of(name, lambda index: self.at(terms, index), length, longest)
 
-        def term_at(index: Expr) -> Expr:
-            return remembered((position, index), lambda: substitution({position: index})(term))
 
-        return RunningSum(self._name(draws[0]) if draws else "a list", position, term, term_at, length, attained)
+def sums_of(name: str, element: Callable[[Expr], Expr], length: int, longest_read: int) -> RunningSum:
+    """The running sum of `length` elements, which come from storages of at most `longest_read`."""
+    position = symbol("position", -_ANY_POSITION, _ANY_POSITION)
+    term, inside = element(position.expr), element(symbol("position", 0, length - 1).expr)
+    if not term.within(inside.low, inside.high):
+        term = element(arithmetic.minimum(arithmetic.maximum(position.expr, ZERO), constant(length - 1)))
+    is_short = max(length, longest_read) <= _MOST_REPLAYED_TERMS
+    attained = is_short and not term.uses & INVENTED and all(atom.op != "pointer" for atom in atoms_in([term]))
+
+    def term_at(index: Expr) -> Expr:
+        return remembered((position, index), lambda: substitution({position: index})(term))
+
+    return RunningSum(name, position, term, term_at, length, attained)

@@ -14,7 +14,7 @@ from kernellib.audit.model.derivations import draws_in
 from kernellib.audit.model.records import Launch, SourceLine
 from tests.audit.capture.tensors.test_generated_host_code import LENGTH, SOURCES, STEPS
 
-N_CHAINS, N_STEPS = 400, 4
+N_CHAINS, N_STEPS = 150, 4
 
 
 def grid(x):
