@@ -24,6 +24,8 @@ from kernellib.audit.model.records import TensorArgument
 # Replaying a sum of this many terms takes some 20 ms.
 _MOST_REPLAYED_TERMS = 1 << 18
 _ANY_POSITION = 1 << 100
+# Each edge of the padding takes some 40 of these, and all of them a tenth of a second.
+_MOST_PIECES = 2048
 
 _OPERATIONS: dict[str, Callable[..., Expr]] = {
     "add": Expr.__add__,
@@ -85,6 +87,36 @@ class Elements:
         draws = draws_in([terms])
         name, longest = self._name(draws[0]) if draws else "a list", max((it.length for it in draws), default=0)
         return sums_of(name, lambda index: self.at(terms, index), length, longest)
+
+
+def settled(values: Derivation) -> int | None:
+    """The first element, if it is the same for all the draws, as the number of labels that are no padding may be."""
+    value = Elements(()).at(values, ZERO)
+    total = value.constant
+    for atom, coefficient in value.terms:
+        if atom.op != "sum" or not atom.args[0].is_constant or atom.args[0].constant < 0:
+            return None
+        if (part := _settled_sum(atom.data, atom.args[0].constant)) is None:
+            return None
+        total += coefficient * part
+    return total
+
+
+def _settled_sum(sums: RunningSum, length: int) -> int | None:
+    """Halves the positions until the bounds show that the term is constant on each piece."""
+    total, pending = 0, [range(length)]
+    for _ in range(_MOST_PIECES):
+        piece = pending.pop()
+        term = sums.term_at(symbol("position", piece[0], piece[-1]).expr if len(piece) > 1 else constant(piece[0]))
+        if term.low == term.high:
+            total += term.low * len(piece)
+        elif len(piece) == 1:
+            return None
+        else:
+            pending += [piece[len(piece) // 2 :], piece[: len(piece) // 2]]
+        if not pending:
+            return total
+    return None
 
 
 def sums_of(name: str, element: Callable[[Expr], Expr], length: int, longest_read: int) -> RunningSum:

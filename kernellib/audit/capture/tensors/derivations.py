@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from kernellib.audit.analysis.symbolic.derived import settled
+from kernellib.audit.analysis.symbolic.expression import expression_pool
 from kernellib.audit.capture.recording import RandomInput
 from kernellib.audit.capture.tensors import contents, layouts
 from kernellib.audit.capture.tensors.bounds import BOOLEAN, Bounds, constant
@@ -177,6 +179,17 @@ def _store(result: torch.Tensor, values: Derivation, before: tuple[Derivation, i
 def of_element(tensor: torch.Tensor) -> Derivation | None:
     """The value of a tensor with one element, at any position."""
     return layouts.at(_operand(tensor).values, layouts.number(0)) if _can_follow(tensor) else None
+
+
+def settled_value(tensor: torch.Tensor) -> int | None:
+    """The value of a tensor with one element, if its derivation shows that no draw changes it."""
+    entry = _entries.get(tensor.untyped_storage())
+    if entry is None or entry.values.op == "draw" or (values := of_element(tensor)) is None:
+        return None
+    sources: list[_Source] = draws_in([values])
+    values = values.with_draws(lambda it: Draw(sources.index(it), it.length, it.bounds.low, it.bounds.high))
+    with expression_pool():
+        return settled(values)
 
 
 def added_to(

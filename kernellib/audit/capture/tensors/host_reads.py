@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernellib.audit.capture import patches, recording, unknown
 from kernellib.audit.capture.frames import user_line
 from kernellib.audit.capture.recording import RandomInput
-from kernellib.audit.capture.tensors import contents, counts, memory, simulated
+from kernellib.audit.capture.tensors import contents, counts, derivations, memory, simulated
 from kernellib.audit.capture.unknown import Unknown, UnknownList, UnknownText
 from kernellib.audit.model.ranges.varying import Varying
 
@@ -40,6 +40,8 @@ def certain_values(tensor: torch.Tensor) -> torch.Tensor | None:
         return torch.full((), known.bounds.low, dtype=tensor.dtype).expand(tensor.shape)
     if known.bounds is not None and known.bounds.ordered:
         return (torch.arange(tensor.numel()) * known.bounds.step + known.bounds.low).to(tensor.dtype).view(tensor.shape)
+    if tensor.dim() == 0 and (value := derivations.settled_value(tensor)) is not None:
+        return torch.full((), value, dtype=tensor.dtype)
     return None
 
 

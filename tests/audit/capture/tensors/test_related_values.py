@@ -169,3 +169,13 @@ def overwrite_lengths(out, lengths, n):
 def test_a_sum_does_not_count_on_terms_that_its_loop_overwrites(run_case):
     run = run_case(lambda: overwrite_lengths[(1,)](empty(100), drawn(0, 2, 9), 8), None)
     assert run.checks["out-of-bounds"] != "proved"
+
+
+@pytest.mark.parametrize(("n_rows", "length"), [(1, 2**23), (4, 1000)])
+def test_the_number_of_labels_is_certain_if_only_padding_is_ignored(run_case, n_rows, length):
+    def case():
+        labels = F.pad(drawn(0, 99, n_rows, length), (0, 1), value=-100)[:, 1:].reshape(-1)
+        assert (labels != -100).sum().item() == n_rows * (length - 1)
+        picked(labels[:64], labels[:64] != -100)
+
+    assert not run_case(case).ending.notes
