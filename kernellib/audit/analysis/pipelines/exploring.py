@@ -118,8 +118,14 @@ class _Explorer:
         if peek is not None and not (self.found.races or self.found.stuck):
             succeeding = [with_peeks_that(it, succeed=True) for it in blocks]
             self._explore(succeeding)
-            if list(map(_all_but_the_waits, failing)) != list(map(_all_but_the_waits, succeeding)):
+            if not all(map(self._differ_only_in_waits, failing, succeeding)):
                 raise NotModelledError(peek.instruction, "more than another wait depends on whether this one succeeds")
+
+    def _differ_only_in_waits(self, failing: list[Action], succeeding: list[Action]) -> bool:
+        """An action that no thread takes may have been simplified away on one side alone."""
+        first, second = _all_but_the_waits(failing), _all_but_the_waits(succeeding)
+        never = set(filter(self._solver.refutes_quickly, {live for _, live, _ in set(first) ^ set(second)}))
+        return [it for it in first if it[1] not in never] == [it for it in second if it[1] not in never]
 
     def _explore(self, blocks: list[list[Action]]) -> None:
         certainty = Certainty([it for block in blocks for it in block], self._clusters)
