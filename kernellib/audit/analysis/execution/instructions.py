@@ -4,26 +4,26 @@ from collections.abc import Callable
 from functools import partial
 
 from kernellib.audit.analysis.execution import (
+    collectives,
+    copies,
     float_bits,
     halves,
     integers,
     markers,
     messages,
     narrow_words,
-    schedules,
     tensor_maps,
-    warps,
     work_stealing,
 )
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.comparisons import compare
-from kernellib.audit.analysis.execution.parameters import WARP_SIZE, window
+from kernellib.audit.analysis.execution.parameters import window
 from kernellib.audit.analysis.execution.paths import choose
 from kernellib.audit.analysis.execution.results import Excuse, PureFunction, Value
 from kernellib.audit.analysis.execution.state import State
-from kernellib.audit.analysis.symbolic import arithmetic, logic, words
-from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, WRAP, ZERO, Expr, constant, table
-from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine
+from kernellib.audit.analysis.symbolic import logic, words
+from kernellib.audit.analysis.symbolic.expression import FALSE, Expr
+from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.ptx import isa
 from kernellib.audit.ptx.instrumenting import Marker
 from kernellib.audit.ptx.slicing import crosses_threads, is_float_arithmetic, is_hint, may_touch_global
@@ -82,21 +82,9 @@ def _unmodelled(state: State, instruction: Instruction, problem: str | None = No
         state.assign(instruction, register, Value(expr, instruction))
 
 
-def _sources(state: State, instruction: Instruction, count: int) -> list[Value]:
-    if len(instruction.operands) < count + 1 or not instruction.types:
-        raise PtxError(f"{instruction.mnemonic} needs a type and {count + 1} operands", instruction.ptx_line)
-    bits = instruction.types[-1].bits
-    widths = [bits, 32 if instruction.opcode in ("shl", "shr") else bits, bits, bits]
-    if "wide" in instruction.modifiers:
-        widths[2] = 2 * bits
-    if instruction.opcode in ("selp", "setp"):
-        widths[2] = 1
-    return [state.value(instruction.operands[1 + i], instruction, widths[i]) for i in range(count)]
-
-
 def _arithmetic(state: State, instruction: Instruction) -> bool:
     count = integers.SEMANTICS[instruction.opcode][0]
-    sources = _sources(state, instruction, count)
+    sources = state.sources(instruction, count)
     if len(instruction.operands) != count + 1 or isinstance(instruction.operands[0], Group):
         return False
     joined = halves.joined_by_or(*sources) if instruction.mnemonic == "or.b64" else None
@@ -150,7 +138,7 @@ def _cvta(state: State, instruction: Instruction) -> bool:
     ):
         # A generic access would not say that it may be in another block.
         return False
-    (source,) = _sources(state, instruction, 1)
+    (source,) = state.sources(instruction, 1)
     expr = source.expr
     if instruction.spaces[:1] not in (("global",), ("const",), ()):
         expr += window(instruction.spaces[0]) * (-1 if "to" in instruction.modifiers else 1)
@@ -162,7 +150,7 @@ def _mapa(state: State, instruction: Instruction) -> bool:
     """All blocks of a cluster have the same arrays. An access to such an address says itself that it may be remote."""
     if "shared::cluster" not in instruction.modifiers:
         return False
-    source, rank = _sources(state, instruction, 2)
+    source, rank = state.sources(instruction, 2)
     address = (
         markers.in_block(machine(source.expr), machine(rank.expr)) if state.constants.has_clusters else source.expr
     )
@@ -171,14 +159,14 @@ def _mapa(state: State, instruction: Instruction) -> bool:
 
 
 def _selp(state: State, instruction: Instruction) -> None:
-    chosen, otherwise, condition = _sources(state, instruction, 3)
+    chosen, otherwise, condition = state.sources(instruction, 3)
     value = choose(condition.expr, chosen, otherwise)
     state.assign(instruction, instruction.operands[0], Value(value.expr, None, (chosen, otherwise, condition)))
 
 
 def _setp(state: State, instruction: Instruction) -> bool:
     combination = next((op for op in ("and", "or", "xor") if op in instruction.modifiers), None)
-    sources = _sources(state, instruction, 3 if combination else 2)
+    sources = state.sources(instruction, 3 if combination else 2)
     word = integers.word_of(instruction)
     left, right = (float_bits.compared(source.expr, word) for source in sources[:2])
     relation = partial(compare, instruction.modifiers[0], word=word)
@@ -195,106 +183,15 @@ def _setp(state: State, instruction: Instruction) -> bool:
     return True
 
 
-def _takes_part(state: State, instruction: Instruction) -> Expr:
-    """Whether a lane executes this instruction, given that some lane of its warp does."""
-    if not state.constants.warps_may_diverge:
-        return TRUE
-    threads = range(state.constants.n_threads)
-    first_lane = from_threads([thread - thread % WARP_SIZE for thread in threads])
-    parts = logic.conjuncts(logic.all_of([state.path, state.predicate(instruction).expr]))
-    return logic.all_of(part for part in parts if first_lane(part) is not part)
-
-
-def _shfl(state: State, instruction: Instruction) -> bool:
-    source, selector, control = _sources(state, instruction, 3)
-    mode = next((mode for mode in warps.SHUFFLE_MODES if mode in instruction.modifiers), None)
-    n_threads, results = state.constants.n_threads, memory.items(instruction.operands[0])
-    if mode is None or n_threads % WARP_SIZE or not results:
-        return False
-    present = _takes_part(state, instruction)
-    members = state.value(instruction.operands[-1], instruction, 32).expr
-    if members is not constant(-1):
-        # Only the lanes that the mask names take part.
-        lane = table([thread % WARP_SIZE for thread in range(n_threads)])
-        bit = arithmetic.modulo(arithmetic.divide(members, arithmetic.power_of_two(lane)), 2)
-        named = logic.nonnegative(bit - 1) if members.is_per_thread else TRUE
-        present = logic.all_of([present, named])
-    if selector.expr.is_per_thread and control.expr.is_per_thread:
-        sources, valid = warps.shuffle_sources(mode, *(v.expr.thread_values(n_threads) for v in (selector, control)))
-        value = memory.bounded(state, source, (instruction, "source")).rewritten(from_threads(sources))
-        values = [value, Value(table(valid))]
-        # The result matters only in a lane that takes part, so a condition that its source shares with it holds.
-        own = logic.conjuncts(present)
-        present = logic.all_of(part for part in map(from_threads(sources), own) if part not in own)
-    elif (source.expr.uses | selector.expr.uses) & WRAP or words.packed(source.expr):
-        return False
-    else:
-        values = [
-            Value(state.invent(instruction, source.expr.low, source.expr.high, source.expr.zeros)),
-            Value(state.data(instruction, 1)),
-        ]
-        present = TRUE if present is TRUE else state.data((instruction, "present"), 1)
-    if present is not TRUE:
-        # What is read from a lane that has returned is undefined.
-        values[0] = choose(present, values[0], Value(state.data((instruction, "absent"), 32)))
-    for destination, value in zip(results, values, strict=False):
-        state.assign(instruction, destination, value)
-    return True
-
-
-def _across_warp(state: State, instruction: Instruction) -> bool:
-    """`redux` and `vote` over a whole warp, as the five steps of a butterfly. Lanes that have returned are left out."""
-    source, members = _sources(state, instruction, 1)[0], state.value(instruction.operands[-1], instruction, 32)
-    name = next((name for name in instruction.modifiers if name in _REDUCTIONS), None)
-    n_threads = state.constants.n_threads
-    if name is None or n_threads % WARP_SIZE or not members.expr.is_constant or members.expr.constant != -1:
-        return False
-    if name in ("min", "max"):
-        source = Value(integers.view(source.expr, integers.word_of(instruction)), instruction, (source,))
-    neutral = {"min": constant(source.expr.high), "max": constant(source.expr.low), "all": TRUE}.get(name, ZERO)
-    source, combine = choose(_takes_part(state, instruction), source, Value(neutral)), _REDUCTIONS[name]
-    for distance in (1, 2, 4, 8, 16):
-        if instruction.opcode == "redux":
-            source = memory.bounded(state, source, (instruction, distance))
-        other = source.rewritten(from_threads([thread ^ distance for thread in range(n_threads)]))
-        source = Value(combine(source.expr, other.expr), instruction, (source, other))
-        source = schedules.tabulated(state, source)
-    state.assign(instruction, instruction.operands[0], source)
-    return True
-
-
-def _elect(state: State, instruction: Instruction) -> bool:
-    """PTX promises only that the same lane is elected each time. It is taken to be the lowest that takes part."""
-    members, n_threads = state.value(instruction.operands[-1], instruction, 32).expr, state.constants.n_threads
-    results, present = memory.items(instruction.operands[0]), _takes_part(state, instruction)
-    if len(results) != 2 or not members.is_per_thread:
-        return False
-    masks = members.thread_values(n_threads)
-    if members is constant(-1):
-        # The instruction waits for every lane that has not returned, so those that it finds are in the same branch.
-        if not present.is_per_thread:
-            return False
-        here = present.thread_values(n_threads)
-        warps_ = [here[start : start + WARP_SIZE] for start in range(0, n_threads, WARP_SIZE)]
-        masks = [sum(bit << lane for lane, bit in enumerate(warp)) for warp in warps_ for _ in warp]
-    elif present is not TRUE:
-        return False
-    leaders = [max((mask & -mask).bit_length() - 1, 0) for mask in masks]
-    is_leader = logic.nonnegative(table([-(thread % WARP_SIZE != it) for thread, it in enumerate(leaders)]))
-    for destination, expr in zip(results, (table(leaders), is_leader), strict=True):
-        state.assign(instruction, destination, Value(expr, instruction))
-    return True
-
-
 def _cp(state: State, instruction: Instruction) -> bool:
     if "async" not in instruction.modifiers:
         return False
     if "tensor" in instruction.modifiers:
         return tensor_maps.copy(state, instruction)
     if "bulk" in instruction.modifiers:
-        memory.bulk_copy(state, instruction)
+        copies.bulk_copy(state, instruction)
     else:
-        memory.copy(state, instruction)
+        copies.copy(state, instruction)
     return True
 
 
@@ -310,13 +207,6 @@ def _call(state: State, instruction: Instruction) -> None:
         state.assign(instruction, register, Value(state.lost((instruction, i))))
 
 
-_REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "add": Expr.__add__,
-    "min": arithmetic.minimum,
-    "max": arithmetic.maximum,
-    "all": lambda a, b: logic.all_of([a, b]),
-    "any": lambda a, b: logic.any_of([a, b]),
-}
 # A handler returns False for a form that it does not model.
 _HANDLERS: dict[str, Callable[[State, Instruction], bool | None]] = {
     **dict.fromkeys(integers.SEMANTICS, _arithmetic),
@@ -325,10 +215,10 @@ _HANDLERS: dict[str, Callable[[State, Instruction], bool | None]] = {
     "mapa": _mapa,
     "selp": _selp,
     "setp": _setp,
-    "shfl": _shfl,
-    "elect": _elect,
-    "redux": _across_warp,
-    "vote": _across_warp,
+    "shfl": collectives.shuffle,
+    "elect": collectives.elect,
+    "redux": collectives.across_warp,
+    "vote": collectives.across_warp,
     "ld": memory.load,
     "ldu": memory.load,
     "st": memory.store,

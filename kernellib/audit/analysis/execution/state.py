@@ -125,6 +125,17 @@ class State:
             return Value(base.expr + operand.offset, None, (base,)) if operand.offset else base
         raise PtxError(f"{instruction.mnemonic} takes no list of operands there", instruction.ptx_line)
 
+    def sources(self, instruction: Instruction, count: int) -> list[Value]:
+        if len(instruction.operands) < count + 1 or not instruction.types:
+            raise PtxError(f"{instruction.mnemonic} needs a type and {count + 1} operands", instruction.ptx_line)
+        bits = instruction.types[-1].bits
+        widths = [bits, 32 if instruction.opcode in ("shl", "shr") else bits, bits, bits]
+        if "wide" in instruction.modifiers:
+            widths[2] = 2 * bits
+        if instruction.opcode in ("selp", "setp"):
+            widths[2] = 1
+        return [self.value(instruction.operands[1 + i], instruction, widths[i]) for i in range(count)]
+
     def _undefined(self, register: Register) -> Value:
         special = self.constants.special_registers.get(register.name)
         return Value(special or self.data(register.name, register.bits or 32))
