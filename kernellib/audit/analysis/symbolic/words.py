@@ -107,6 +107,8 @@ def wrap(expr: Expr, word: Word) -> Expr:
         return expr
     if (truncated := without_extensions(expr, word.bits)) is not expr:
         return wrap(truncated, word)
+    if (restored := _with_whole_quotients(expr, word.bits)) is not expr:
+        return wrap(restored, word)
     if (atom := expr.atom) is not None and atom.op == "cast" and atom.data.bits >= word.bits:
         return cast(expr, word)
     for atom, coefficient in expr.terms:
@@ -132,6 +134,23 @@ def without_extensions(expr: Expr, bits: int) -> Expr:
             inner = inner if factors == atom.args else multiply(*factors)
         if inner is not atom.expr:
             expr += (inner - atom.expr) * coefficient
+    return expr
+
+
+def _with_whole_quotients(expr: Expr, bits: int) -> Expr:
+    """A value with the same low bits.
+
+    For `(x % 2**k) << m`, compilers subtract from x only those of its upper bits that the shift does not push out.
+    """
+    for atom, coefficient in expr.terms:
+        if atom.op == "mod" and atom.args[1].is_constant and coefficient * atom.args[1].constant == -1 << bits:
+            expr += (atom.args[0] - atom.expr) * coefficient
+            # The remainder had dropped these from the quotient, and they cancel those that are left in x.
+            expr = expr.split(lambda term, c: trailing_zeros(c) + term.zeros >= bits)[1]
+        elif atom.op == "select":
+            choices = tuple(it * coefficient for it in atom.args[1:])
+            if (restored := tuple(_with_whole_quotients(it, bits) for it in choices)) != choices:
+                expr += select(atom.args[0], *restored) - atom.expr * coefficient
     return expr
 
 
