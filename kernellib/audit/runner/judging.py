@@ -19,7 +19,7 @@ from kernellib.audit.ptx import PtxError
 _MARGIN_SECONDS = 1.0
 _MOST_REMEMBERED = 4096
 _ONLY_A_SAMPLE = (
-    "One sample of the random integers is clean, but sums, sorts and lookups of them have only a loose bound. "
+    "One sample of the random integers is clean, but what was computed from them, as by a sort, has only a bound. "
     "For a proof, give exact values with torch.tensor, or size the tensors for the largest that they can be."
 )
 
