@@ -100,6 +100,6 @@ def test_turboquant_with_a_100_gb_cache(run_case, backend, preset, kv_heads):
             codec.store(key, torch.empty_like(key), cache, slots)
             codec.decode(empty(requests, 32, 128), cache, table, lengths)
 
-    # It is not proved that the merge reads only the splits that were written. Nor are mbarriers modelled.
+    # It is not proved that the merge reads only the splits that were written. A pipeline needs known lengths.
     skip = ("race", "uninitialised") if backend == "cute" else ("uninitialised",)
     assert len(run_case(case, skip=skip).launches) >= 2

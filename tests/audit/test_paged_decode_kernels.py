@@ -1,16 +1,21 @@
 """Paged decode is proved clean at production sizes through both calls, and compiles to the intended loads."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 import kernellib
+from kernellib.audit.checks.run import analyse
 from kernellib.ops.paged_decode import BatchDecodeWithPagedKVCacheWrapper, flash_attn_varlen_func
 
 CACHE_BYTES = 10**11
-# These depend on the order that mbarriers give, which is not modelled.
-BEYOND_A_PIPELINE = ("race", "uninitialised")
+# An arrival that does not wait for the copies, and computing warps that do not wait for one another.
+MISTAKES = [
+    (r"cp\.async\.mbarrier\.arrive\S* ", "mbarrier.arrive.shared.b64 _, "),
+    (r"bar(rier)?\.sync\s+\S+, \S+;", ""),
+]
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -48,12 +53,15 @@ def test_any_page_with_a_100_gb_cache(run_case, arguments, options):
 
 
 def test_the_hopper_kernel_behind_the_wrapper(run_case):
-    lengths = [4096] * 56 + [32_768] * 7 + [0]
-    run = run_case(lambda: decode("cute", lengths, "HND", 32, 8, 128, 16), skip=BEYOND_A_PIPELINE)
-    attend, _ = (it.launch for it in run.launches)
+    # Some blocks share a request, and some have several.
+    lengths = [4096, 77, 0, 1, 2000, 300]
+    attend, _ = (it.launch for it in run_case(lambda: decode("cute", lengths, "HND", 32, 8, 128, 16)).launches)
     assert "cp.async.mbarrier.arrive" in attend.ptx
     assert "cache_hint" not in attend.ptx, "with a hint, ptxas 12.9 can turn the copy into an illegal instruction"
     assert ".local" not in attend.ptx, "the sums stay in registers"
+    for right, wrong in MISTAKES:
+        faulty = replace(attend, ptx=re.sub(right, wrong, attend.ptx))
+        assert [it.kind for it in analyse(faulty, quick=True).faults] == ["race"], right
 
 
 @pytest.mark.parametrize("backend", ["cute", "triton"])
@@ -73,4 +81,4 @@ def test_any_table_lengths_and_offsets_with_a_100_gb_cache(run_case, backend, to
             flash_attn_varlen_func(query, keys, values, tokens, **indices, **options, return_softmax_lse=True)
 
     # With any offsets at all, two requests may have the same rows, and it is not known which splits are written.
-    assert len(run_case(case, skip=BEYOND_A_PIPELINE).launches) == 2
+    assert len(run_case(case, skip=("race", "uninitialised")).launches) == 2

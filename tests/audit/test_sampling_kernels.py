@@ -56,7 +56,7 @@ def test_clean(run_case, case, launches):
 
 @pytest.mark.parametrize("case", [fused, many_draws_from_odd_rows, proposed])
 def test_the_cluster_kernel_is_the_default_and_its_addresses_are_clean(run_case, case):
-    # Its exchanges use mbarriers, and its barriers lie in loops whose length depends on floats.
+    # Its exchanges and barriers lie in loops whose length depends on floats.
     (audited,) = run_case(case, skip=("barrier", "race", "uninitialised")).launches
     assert audited.launch.cluster[0] > 1
     assert "st.async" in audited.launch.ptx

@@ -99,6 +99,36 @@ if (t < 128) {
         + RESULT,
         _RING | {"READERS": 4, "LANES_DONE": "__syncwarp()", "FLIP": "parity ^= 1", "RESTART": ""},
     ),
+    "a share of the batch": (
+        160,
+        SET_UP
+        + """int own = lengths[t % 32], through = own;
+for (int step = 1; step < 32; step *= 2) {
+    int earlier = __shfl_up_sync(-1, through, step);
+    if (t % 32 >= step) through += earlier;
+}
+int quota = __reduce_max_sync(-1, through) / gridDim.x + 1, begin = blockIdx.x * quota;
+int first = __reduce_max_sync(-1, through - own <= begin ? t % 32 : 0);
+int position = __reduce_max_sync(-1, through - own <= begin ? through - own : 0), turn = 0;
+_Pragma("unroll 1") for (int request = first; request < 32; ++request) {
+    int count = max(min(begin + quota, position + lengths[request]) - max(begin, position), 0);
+    _Pragma("unroll 1") for (int i = turn; i < turn + count; ++i) {
+        if (t == 128) {
+            wait(empty + i % 3, (i / 3 & 1) ^ 1);
+            expect(full + i % 3, 512);
+            fetch(ring[i % 3], x + i * 128, 512, full + i % 3);
+        } else if (t < 128) {
+            UNTIL_FULL;
+            total += ring[i % 3][127 - t];
+            arrive(empty + i % 3);
+        }
+    }
+    position += lengths[request];
+    turn += count;
+}"""
+        + RESULT,
+        _RING | {"UNTIL_FULL": "wait(full + i % 3, i / 3 & 1)"},
+    ),
     "one thread that fetches ahead": (
         128,
         SET_UP
@@ -172,19 +202,19 @@ float total = s[t ^ PARTNER];"""
         128,
         """__shared__ __align__(128) float tile[2][128];
 for (int i = 0; i < n; ++i) {
-    if (t == 0) PTX("cp.async.bulk.wait_group.read PENDING;");
+    if (STORERS) PTX("cp.async.bulk.wait_group.read PENDING;");
     __syncthreads();
     if (t < WRITERS) tile[i % 2][t] = x[i * 128 + t];
     PTX("fence.proxy.async;");
     FILLED;
-    if (t == 0) {
+    if (STORERS) {
         asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 512;"
                      :: "l"(out + (blockIdx.x * n + i) * 128), "r"(SHARED(tile[i % 2])) : "memory");
         PTX("cp.async.bulk.commit_group;");
     }
 }
-if (t == 0) PTX("cp.async.bulk.wait_group 0;");""",
-        {"PENDING": 1, "FILLED": "__syncthreads()", "WRITERS": 128},
+if (STORERS) PTX("cp.async.bulk.wait_group 0;");""",
+        {"PENDING": 1, "FILLED": "__syncthreads()", "WRITERS": 128, "STORERS": "t == 0"},
     ),
     "libcu++": (
         128,
@@ -244,7 +274,7 @@ PTX("barrier.cluster.arrive; barrier.cluster.wait;");"""
 
 
 def case(name, n=8, blocks=2, longest=None, **changes):
-    """With `longest`, each block has a random element of `lengths`."""
+    """With `longest`, each block has a random element of `lengths`. A batch of requests has known ones."""
     threads, body, parts = KERNELS[name]
     parts = parts | changes
     body = re.sub(r"\b[A-Z_]{3,}\b", lambda word: str(parts.get(word[0], word[0])), body)
@@ -258,6 +288,8 @@ int t = threadIdx.x;
     def launch():
         out, x = torch.zeros(1 << 28, device="cuda"), torch.randn(1 << 28, device="cuda")
         lengths = torch.randint((longest or 0) + 1, (blocks,), device="cuda", dtype=torch.int32)
+        if "request" in body:
+            lengths = torch.tensor([request * 7 % 13 for request in range(32)], device="cuda", dtype=torch.int32)
         audit.cuda_kernel(source, "k")(blocks, threads, out, x, lengths, n)
 
     return launch

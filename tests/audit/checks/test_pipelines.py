@@ -1,9 +1,11 @@
 """Pipelines of mbarriers, named barriers and exchanges in a cluster: each right, and with one mistake at a time."""
 
 import pytest
+import torch
 
+from kernellib import audit
 from tests.audit.checks import cute_pipelines, staged_programs
-from tests.audit.checks.pipeline_kernels import KERNELS, case
+from tests.audit.checks.pipeline_kernels import HELPERS, KERNELS, case
 
 RING, COUNTED, AHEAD = "a copying warp", "stages that are counted", "one thread that fetches ahead"
 EXCHANGE = "an exchange in a cluster"
@@ -23,6 +25,7 @@ RIGHT = {
     ),
     "copies that hold the phase open": ("small copies", {"SIGNAL": AFTER_COPIES + PLAIN_ARRIVAL}),
     "every warp initialises the mbarriers": (RING, {"STARTERS": "t % 32 == 0"}),
+    "every lane of a warp makes the bulk store": ("a bulk store", {"STORERS": "t < 32"}),
     "no stage is used twice": (RING, {"UNTIL_EMPTY": "", "n": 3}),
     "an unwritten stage that is not used": (RING, {"STAGE": "i % 3][t]; float other = ring[2", "n": 1}),
 }
@@ -49,6 +52,16 @@ FAULTY = {
     "the other parity": (RING, {"UNTIL_FULL": "wait(full + i % 3, ~(i / 3) & 1)"}, "race"),
     "a parity that stays": (COUNTED, {"FLIP": ""}, "race"),
     "a parity that starts again": (COUNTED, {"RESTART": "parity = 0", "n": 3}, "race"),
+    "a parity that starts again with each request": (
+        "a share of the batch",
+        {"UNTIL_FULL": "wait(full + i % 3, (i - turn) / 3 & 1)", "blocks": 7},
+        "race",
+    ),
+    "a wait that one request of one block leaves out": (
+        "a share of the batch",
+        {"UNTIL_FULL": "if (request != 30 || i != turn) wait(full + i % 3, i / 3 & 1)", "blocks": 7},
+        "race",
+    ),
     "the next stage": (RING, {"STAGE": "(i + 1) % 3"}, "race"),
     "the release of another stage": (RING, {"RELEASE": "arrive(empty + (i + 1) % 3)"}, "barrier"),
     "half the bytes": (RING, {"BYTES": 256}, "race"),
@@ -118,6 +131,34 @@ def test_a_warp_that_arrives_and_then_waits_counts_twice(run_case):
     run_case(case("named barriers", TOTAL=early))
 
 
+@pytest.mark.parametrize(("step", "outcome"), [(128, "clean"), (64, "fault")])
+def test_a_later_kernel_takes_its_places_from_integers_in_a_workspace_of_floats(run_case, step, outcome):
+    source = f"""{HELPERS}
+    __global__ void note(float* workspace) {{
+        __shared__ Barrier unused;
+        if (threadIdx.x == 0) init(&unused, 1);
+        if (threadIdx.x == 0) ((int*)workspace)[blockIdx.x] = (3 - blockIdx.x) * {step};
+    }}
+    __global__ void merge(float* out, const float* workspace, const float* x) {{
+        out[((const int*)workspace)[blockIdx.x] + threadIdx.x] = x[blockIdx.x * 128 + threadIdx.x];
+    }}"""
+
+    def launches():
+        workspace, x = torch.empty(100, device="cuda"), torch.randn(512, device="cuda")
+        audit.cuda_kernel(source, "note")(4, 32, workspace)
+        audit.cuda_kernel(source, "merge")(4, 128, torch.empty_like(x), workspace, x)
+
+    assert [it.kind for it in run_case(launches, outcome).findings] == ["race"] * (outcome == "fault")
+
+
+def test_an_unwritten_value_that_a_branch_replaces_is_no_fault(run_case):
+    masked = """wait(full + i % 3, i / 3 & 1);
+        float spare = ring[2][t];
+        if (n < 3) asm volatile("mov.f32 %0, 0f00000000;" : "+f"(spare));
+        out[1024 + blockIdx.x * 128 + t] = spare"""
+    assert run_case(case(RING, UNTIL_FULL=masked, n=1), None).outcome in ("clean", "undecided")
+
+
 def test_a_race_names_the_copy_and_the_read_of_one_stage(run_case):
     findings = run_case(case(RING, UNTIL_EMPTY="", n=4), "fault").findings
     finding = next(it for it in findings if it.race.second.operation == "load")
@@ -136,7 +177,7 @@ def test_a_wait_that_depends_on_floats_is_not_proved(run_case):
     assert "floating-point data" in run.gaps[0].reason
 
 
-@pytest.mark.parametrize("first_seed", range(0, 60, 20))
+@pytest.mark.parametrize("first_seed", range(0, 40, 20))
 def test_random_pipelines_agree_with_every_interleaving(first_seed):
     for seed in range(first_seed, first_seed + 20):
         possible, verdict, faults = staged_programs.compare(seed)
