@@ -264,20 +264,11 @@ class _LoopRun:
             at_the_end = halving.at_the_end(value.expr, ends) if value.expr.uses & counter.uses else None
             return value.rewritten(last_pass) if at_the_end is None else Value(at_the_end)
 
-        return {
-            target: [
-                Edge(
-                    EVERYWHERE,
-                    {
-                        name: final(it)
-                        for name, it in merge(
-                            edges, state.slice.live[target] if target else frozenset()
-                        ).registers.items()
-                    },
-                )
-            ]
-            for target, edges in _nonempty(outcome.exits).items()
-        }
+        exits: Exits = {}
+        for target, edges in _nonempty(outcome.exits).items():
+            registers = merge(edges, state.slice.live[target] if target else frozenset()).registers
+            exits[target] = [Edge(EVERYWHERE, {name: final(it) for name, it in registers.items()})]
+        return exits
 
     def _try(
         self, provisional: Atom, drifts: dict[str, Atom], narrower: dict[str, Atom] | None = None

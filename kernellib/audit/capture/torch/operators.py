@@ -13,7 +13,6 @@ from kernellib.audit.capture import frames, recording
 from kernellib.audit.capture.recording import RandomInput
 from kernellib.audit.capture.tensors import (
     contents,
-    counts,
     derivations,
     escapes,
     host_reads,
@@ -23,6 +22,7 @@ from kernellib.audit.capture.tensors import (
 )
 from kernellib.audit.capture.tensors.bounds import RULES, Bounds, Operand, constant
 from kernellib.audit.capture.tensors.contents import Known
+from kernellib.audit.capture.tensors.samples import any_top, move_to_extremes
 from kernellib.audit.model.cells import short_place
 from kernellib.audit.model.ranges.varying import Varying
 
@@ -34,7 +34,6 @@ _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new
 # These take only the shape from their first argument.
 _OVERWRITES = {"copy", "fill", "zero", "random", "normal", "uniform", "exponential"}
 _UNDECLARED_VIEWS = {"_unsafe_view", "lift_fresh", "set", "_reshape_alias"}
-_DRAWS_UNIFORMLY = {"randint", "randint_like", "random"}
 _CHOOSES = {"topk", "sort", "argmax", "argmin", "max", "min", "multinomial"}
 _SCATTERS = {"index_put", "scatter", "index_copy"}
 _INDEXED_WRITES = {*_SCATTERS, "index_fill", "put"}
@@ -317,11 +316,9 @@ class _Call:
             return []
         if axis is None or not contents.is_small(chosen) or not chosen.numel():
             return []
-        # The indices of one row differ, since they are neighbours.
-        steps = torch.ones(chosen.shape, dtype=torch.int64).cumsum(axis) if self.name == "topk" else None
-        first = torch.randint(scores.shape[axis], chosen.shape if steps is None else steps.narrow(axis, 0, 1).shape)
-        indices = first if steps is None else (first + steps) % scores.shape[axis]
-        return [*(torch.empty(0) for _ in outputs[:-1]), indices]
+        if self.name == "topk":
+            return [torch.empty(0), any_top(chosen.shape, axis, scores.shape[axis])]
+        return [torch.randint(scores.shape[axis], chosen.shape)]
 
     def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
         known = self.known.get(id(tensor))
@@ -374,28 +371,19 @@ class _Call:
         if (self.random or from_random_floats) and output.dtype in contents.INTEGERS:
             random_inputs |= {RandomInput(without_repeats=self.name == "randperm")}
         if bounds is not None and not self.exact and output.numel():
-            sample = self._at_its_extremes(output, sample, bounds)
+            if sample is None:
+                sample = self._extreme_of_a_draw(output, bounds)
+            else:
+                move_to_extremes(self.name, sample, bounds)
         known = Known(sample, self.exact and sample is not None, bounds, random_inputs)
         return replace(known, random_inputs=frozenset()) if bounds is not None and bounds.constant else known
 
-    def _at_its_extremes(
-        self, output: torch.Tensor, sample: torch.Tensor | None, bounds: Bounds
-    ) -> torch.Tensor | None:
-        """Python may size a buffer by the largest value, and a counterexample is most often at one end of the range."""
-        if sample is None:
-            drawn = self.known[id(self.args[0])].bounds if self.name in ("max", "min") and len(self.args) == 1 else None
-            if drawn is not None and drawn.attained:
-                return torch.tensor(bounds.high if self.name == "max" else bounds.low, dtype=output.dtype)
-        elif self.name in _DRAWS_UNIFORMLY and (end := counts.end_of_draws()):
-            sample.fill_(bounds.high if end == "high" else bounds.low)
-        elif self.name in _DRAWS_UNIFORMLY:
-            sample[(0,) * sample.dim()], sample[(-1,) * sample.dim()] = bounds.low, bounds.high
-        elif self.name in ("randperm", "topk") and bounds.attained:
-            # Exchanging two labels everywhere keeps distinct values distinct.
-            first = int(sample[(0,) * sample.dim()])
-            was_first, was_high = sample == first, sample == bounds.high
-            sample[was_high], sample[was_first] = first, bounds.high
-        return sample
+    def _extreme_of_a_draw(self, output: torch.Tensor, bounds: Bounds) -> torch.Tensor | None:
+        """A draw that is too large for a sample may hold both ends of its range too."""
+        drawn = self.known[id(self.args[0])].bounds if self.name in ("max", "min") and len(self.args) == 1 else None
+        if drawn is None or not drawn.attained:
+            return None
+        return torch.tensor(bounds.high if self.name == "max" else bounds.low, dtype=output.dtype)
 
 
 def _varies(known: Known) -> bool:
