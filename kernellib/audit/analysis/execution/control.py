@@ -14,6 +14,7 @@ from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.execution.trips import MAX_PASSES, count_trips
 from kernellib.audit.analysis.proof.cases import refute
 from kernellib.audit.analysis.proof.solver import Solver
+from kernellib.audit.analysis.symbolic.arithmetic import minimum
 from kernellib.audit.analysis.symbolic.expression import (
     FALSE,
     INVENTED,
@@ -235,6 +236,9 @@ class _LoopRun:
         if solution.unsolved or not trips.exact:
             state.result.approximated.add(self._loop)
         last_pass = trips.last_pass if trips.exact else self._unknown_last_pass(counter, frame.path, outcome.repeats)
+        if last_pass.high > counter.high:
+            # No thread that enters makes more passes, and what leaves the loop keeps its bounds only with this.
+            last_pass = minimum(last_pass, constant(counter.high))
         return _rewritten(outcome.exits, substitution({counter: last_pass})), TRUE
 
     def _as_bisection(self, variables: list[Recurrence], trial: _Outcome, provisional: Atom) -> Exits | None:
