@@ -78,23 +78,21 @@ class Worker:
         """Run the case once. What it prints goes to `output`."""
         launches: list[Audited] = []
         ending = None
-        try:
+        # If the worker has died, the next message says why.
+        with contextlib.suppress(ConnectionError):
             self._connection.send(request)
-            while ending is None and (remaining := request.deadline - time.monotonic()) > 0:
-                if self._stop.is_set():
-                    raise StoppedError
-                ready = wait([self._connection, self._printed], min(remaining, _POLL_SECONDS))
-                self._relay(output)
-                message = self._connection.recv() if self._connection in ready else None
-                if isinstance(message, UsageError):
-                    raise message
-                if isinstance(message, Audited):
-                    launches.append(message)
-                elif isinstance(message, Ending):
-                    ending = message
-        except (EOFError, ConnectionError):
+        while ending is None and (remaining := request.deadline - time.monotonic()) > 0:
+            if self._stop.is_set():
+                raise StoppedError
+            ready = wait([self._connection, self._printed], min(remaining, _POLL_SECONDS))
             self._relay(output)
-            ending = Ending(error=self._obituary(), final=True)
+            message = self._receive(output) if self._connection in ready else None
+            if isinstance(message, UsageError):
+                raise message
+            if isinstance(message, Audited):
+                launches.append(message)
+            elif isinstance(message, Ending):
+                ending = message
         return Run(request.sizes, tuple(launches), ending or Ending((Gap("", "", 0, OUT_OF_TIME),), final=True))
 
     def prove_part(self, request: PartRequest) -> PartProof:
@@ -110,6 +108,13 @@ class Worker:
     def inputs(self) -> inputs.Inputs:
         """What the worker has read so far, if it was started with `record_inputs`."""
         return inputs.read_log(self._parent.folder)
+
+    def _receive(self, output: Output | None) -> object:
+        try:
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            self._relay(output)
+            return Ending(error=self._obituary(), final=True)
 
     def _relay(self, output: Output | None) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -5,6 +5,7 @@ import torch
 import triton
 
 from kernellib import audit
+from kernellib.audit import api
 from tests.audit.kernels import cloned, gathered
 
 
@@ -41,3 +42,14 @@ def test_a_real_tensor_travels_with_its_contents():
     index = torch.tensor([0, 9], device="cuda")
     assert audit.check(lambda slots: gathered(index, slots), slots=10).verdict == "clean"
     assert audit.check(lambda slots: gathered(index, slots), slots=9).verdict == "fault"
+
+
+def test_a_closed_standard_output_ends_the_audit():
+    def printing():
+        print("started")
+
+    def closed(text):
+        raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        api.run_audit(*api.find_case(printing, {}), api.Options(timeout=60), closed)
