@@ -3,9 +3,11 @@
 python -m kernellib.survey.interpreting FILE.toml RESULT.json    Leaves out the faults that a GPU has confirmed.
 
 The auditor's mocks run the host code, but its analysis has no part in this. No memory is touched: each access is
-compared with its tensor's storage. Floats read as zero, and only the programs at the grid's ends are run.
+compared with its tensor's storage. Floats read as zero, only the programs at the grid's ends are run, and
+long loops are cut short. So a stray access confirms a fault, but "in bounds" is only a sample.
 """
 
+import contextlib
 import inspect
 import itertools
 import json
@@ -27,6 +29,8 @@ _SPACING = 2**48
 _SHORT_AXIS = 8
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
 _MOST_INTEGERS = 2**21
+# Attention over a million keys would take the interpreter minutes for each program.
+_MOST_ACCESSES = 10_000
 _SECONDS = 600
 
 
@@ -34,8 +38,13 @@ class _Stray(BaseException):
     """An access outside its storage, or a grid that the card refuses. The interpreter would wrap an `Exception`."""
 
 
+class _Enough(BaseException):
+    """Ends a program."""
+
+
 class _Memory:
     def __init__(self) -> None:
+        self.accesses_left = 0
         self._storages: list[tuple[str, int, np.ndarray | None]] = []
 
     def pointer(self, name: str, tensor: Any) -> Any:
@@ -52,6 +61,9 @@ class _Memory:
 
     def access(self, addresses: np.ndarray, mask: np.ndarray, values: np.ndarray) -> np.ndarray:
         """What a load gives. `values` are those of the masked lanes."""
+        self.accesses_left -= 1
+        if self.accesses_left < 0:
+            raise _Enough
         active, values = np.broadcast_to(mask, addresses.shape).astype(bool), np.broadcast_to(values, addresses.shape)
         numbers = (addresses.astype(np.int64) + _SPACING // 2) // _SPACING
         loaded = np.where(active, 0, values).astype(values.dtype)
@@ -63,6 +75,20 @@ class _Memory:
             if contents is not None:
                 loaded[lanes] = contents[offsets // values.itemsize]
         return loaded
+
+
+def _replace_libdevice() -> None:
+    """The interpreter lacks these functions. Floats mean nothing here, so each returns its first operand."""
+    from triton.language.extra import cuda, libdevice
+
+    def first_operand(value: Any, *others: Any) -> Any:
+        if not value.dtype.is_floating():
+            raise NotImplementedError("a function of libdevice on integers")
+        return value
+
+    for module in (libdevice, cuda.libdevice):
+        for name, _ in inspect.getmembers(module, inspect.isfunction):
+            setattr(module, name, first_operand)
 
 
 def _interpret(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -99,7 +125,9 @@ def _interpret(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> N
         builder.set_grid_dim(*grid)
         for program in itertools.product(*(range(n) if n <= _SHORT_AXIS else (0, n - 1) for n in grid)):
             builder.set_grid_idx(*program)
-            call_helper(kernel, **arguments)
+            memory.accesses_left = _MOST_ACCESSES
+            with contextlib.suppress(_Enough):
+                call_helper(kernel, **arguments)
 
 
 def _replay(call: str, sizes: str, name: str, out: str) -> None:
@@ -114,6 +142,7 @@ def _replay(call: str, sizes: str, name: str, out: str) -> None:
             _interpret(kernel, args, options)
             outcome = IN_BOUNDS
 
+    _replace_libdevice()
     case, arguments = find_case(call, json.loads(sizes))
     try:
         with mock.patch.object(JITFunction, "run", run):
