@@ -53,7 +53,9 @@ class _Memory:
         n_bytes, contents = tensor.untyped_storage().nbytes(), None
         if not tensor.is_floating_point() and (count := n_bytes // tensor.element_size()) <= _MOST_INTEGERS:
             values = tensor.as_strided((count,), (1,), 0).tolist()
-            contents = np.array(values) if type(values) is list and values else None
+            # Integers that only a real run could give, such as those of an output, read as zero too.
+            if type(values) is list and all(type(value) in (int, bool) for value in values):
+                contents = np.array(values)
         self._storages.append((name, n_bytes, contents))
         address = len(self._storages) * _SPACING + tensor.storage_offset() * tensor.element_size()
         kind = interpreter.tl.str_to_ty(jit.mangle_type(tensor), None)

@@ -22,7 +22,7 @@ def sum_rows(table, index, out, stride, WIDEN: tl.constexpr):
 
 
 def lookup(rows, widen=False):
-    table, out = torch.empty(rows, WIDTH, device="cuda"), torch.empty(4, device="cuda")
+    table, out = torch.empty(rows, WIDTH, device="cuda"), torch.empty(4, dtype=torch.int32, device="cuda")
     sum_rows[(4,)](table, torch.randint(rows, (4,), dtype=torch.int32, device="cuda"), out, WIDTH, widen)
 
 
