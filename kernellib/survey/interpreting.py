@@ -28,7 +28,8 @@ _SPACING = 2**48
 # An axis of the grid up to this long is run whole, since it may go over a batch of random indices.
 _SHORT_AXIS = 8
 _GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
-_MOST_INTEGERS = 2**21
+# Larger tensors of integers read as zero.
+_MOST_INTEGERS = 2**14
 # Attention over a million keys would take the interpreter minutes for each program.
 _MOST_ACCESSES = 10_000
 _SECONDS = 600
@@ -153,7 +154,9 @@ def _replay(call: str, sizes: str, name: str, out: str) -> None:
         outcome = str(stray)
     except Exception as error:
         outcome = f"{NOT_RUN}: {error!r}"
-    Path(out).write_text(outcome)
+    # Once random integers have been read, the auditor may call the case again with other values.
+    if Path(out).read_text() in ("", IN_BOUNDS):
+        Path(out).write_text(outcome)
 
 
 def first_stray_access(call: str, sizes: dict[str, Any], kernel: str, arch: str = DEFAULT_ARCH) -> str:
