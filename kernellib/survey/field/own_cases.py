@@ -68,9 +68,9 @@ def turboquant_cache(blocks: int, heads: int, kv_heads: int) -> None:
 def turboquant_decode(blocks: int, heads: int, kv_heads: int) -> None:
     """Every stage is full, and every page exists. Otherwise the kernel reads stale codes, with a weight of 0."""
     codec = turboquant.TurboQuant("4bit_nc", device="cuda")
-    lengths = torch.tensor([4096 * (request % 5) for request in range(REQUESTS)], dtype=torch.int32, device="cuda")
-    table = torch.randint(blocks, (REQUESTS, 1024), dtype=torch.int32, device="cuda")
-    codec.decode(data(REQUESTS, heads, 128), codec.new_cache(blocks, PAGE, kv_heads), table, lengths)
+    lengths = torch.tensor([57_600, 44_800, 640], dtype=torch.int32, device="cuda")
+    table = torch.randint(blocks, (len(lengths), 4096), dtype=torch.int32, device="cuda")
+    codec.decode(data(len(lengths), heads, 128), codec.new_cache(blocks, PAGE, kv_heads), table, lengths)
 
 
 def paged_decode(pages: int, heads: int, kv_heads: int, backend: Backend) -> None:
