@@ -259,6 +259,22 @@ PTX("barrier.cluster.arrive; barrier.cluster.wait;");"""
             "BYTES": 32,
         },
     ),
+    "a pointer into a neighbour": (
+        128,
+        """__shared__ float s[2][128];
+float* there = cooperative_groups::this_cluster().map_shared_rank(s[SENDER], RECEIVER);
+PTX("barrier.cluster.arrive; barrier.cluster.wait;");
+s[blockIdx.x % 2][t] = x[t];
+there[t] = x[128 + blockIdx.x * 128 + t];
+READY;
+float total = s[0][t] + s[1][127 - t];"""
+        + RESULT,
+        {
+            "SENDER": "blockIdx.x % 2",
+            "RECEIVER": "blockIdx.x % 2 ^ 1",
+            "READY": 'PTX("barrier.cluster.arrive; barrier.cluster.wait;")',
+        },
+    ),
     "a neighbour's memory": (
         128,
         """__shared__ float s[128];
@@ -279,7 +295,8 @@ def case(name, n=8, blocks=2, longest=None, **changes):
     parts = parts | changes
     body = re.sub(r"\b[A-Z_]{3,}\b", lambda word: str(parts.get(word[0], word[0])), body)
     cluster = "__cluster_dims__(2)" * ("barrier.cluster" in body)
-    source = f"""{"#include <cuda/barrier>" * ("cuda::" in body)}{HELPERS}
+    header = "#include <cuda/barrier>" * ("cuda::" in body) + "#include <cooperative_groups.h>" * ("groups::" in body)
+    source = f"""{header}{HELPERS}
 __global__ void {cluster} k(float* out, const float* x, const int* lengths, int n) {{
 int t = threadIdx.x;
 {body}

@@ -95,6 +95,13 @@ FAULTY = {
     "one place for both senders": (EXCHANGE, {"SENDER": 0}, "uninitialised"),
     "the bytes of one block": (EXCHANGE, {"BYTES": 16}, "race"),
     "a neighbour that may not have started": (EXCHANGE, {"READY": "__syncthreads()"}, "race"),
+    "a store through a pointer that may not have landed": (
+        "a pointer into a neighbour",
+        {"READY": "__syncthreads()"},
+        "race",
+    ),
+    "a pointer to the neighbour's own row": ("a pointer into a neighbour", {"SENDER": "blockIdx.x % 2 ^ 1"}, "race"),
+    "a pointer into the block itself": ("a pointer into a neighbour", {"RECEIVER": "blockIdx.x % 2"}, "uninitialised"),
     "a neighbour that may not have stored": ("a neighbour's memory", {"READY": "__syncthreads()"}, "race"),
 }
 

@@ -17,12 +17,13 @@ from kernellib.audit.analysis.execution import (
 )
 from kernellib.audit.analysis.execution import memory_instructions as memory
 from kernellib.audit.analysis.execution.comparisons import compare
+from kernellib.audit.analysis.execution.global_memory import targets
 from kernellib.audit.analysis.execution.parameters import window
 from kernellib.audit.analysis.execution.paths import choose
 from kernellib.audit.analysis.execution.results import Excuse, PureFunction, Value
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import logic, words
-from kernellib.audit.analysis.symbolic.expression import FALSE, Expr
+from kernellib.audit.analysis.symbolic.expression import FALSE, ZERO, Expr
 from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.ptx import isa
 from kernellib.audit.ptx.instrumenting import Marker
@@ -131,13 +132,6 @@ def _mov(state: State, instruction: Instruction) -> None:
 
 
 def _cvta(state: State, instruction: Instruction) -> bool:
-    if (
-        "shared::cluster" in instruction.modifiers
-        and state.constants.has_clusters
-        and "to" not in instruction.modifiers
-    ):
-        # A generic access would not say that it may be in another block.
-        return False
     (source,) = state.sources(instruction, 1)
     expr = source.expr
     if instruction.spaces[:1] not in (("global",), ("const",), ()):
@@ -147,13 +141,13 @@ def _cvta(state: State, instruction: Instruction) -> bool:
 
 
 def _mapa(state: State, instruction: Instruction) -> bool:
-    """All blocks of a cluster have the same arrays. An access to such an address says itself that it may be remote."""
-    if "shared::cluster" not in instruction.modifiers:
-        return False
+    """All blocks of a cluster have the same arrays. The address keeps the block's rank in its high bits."""
     source, rank = state.sources(instruction, 2)
-    address = (
-        markers.in_block(machine(source.expr), machine(rank.expr)) if state.constants.has_clusters else source.expr
-    )
+    start, address = ZERO if instruction.spaces else window("shared"), source.expr
+    if start is not ZERO and [target for _, target, _ in targets(address)] != ["shared"]:
+        return False
+    if state.constants.has_clusters:
+        address = start + markers.in_block(machine(address - start), machine(rank.expr))
     state.assign(instruction, instruction.operands[0], Value(address, instruction, (source, rank)))
     return True
 

@@ -112,6 +112,9 @@ def record(
         elif target is None:
             reason = "the address derives from no tensor argument"
             state.obstruct(instruction, reason, may_write=operation != "load", condition=all_of([condition, mask.expr]))
+        elif target == "shared" and operation != "load" and state.constants.has_clusters:
+            # A generic address may be in another block, which makes the same store to this one.
+            clobber_shared(state)
         elif target in ("shared", "local") and operation != "load":
             state.shared_memory.write(_on_chip(state, target, offset), nbytes.high, TRUE, None)
     return reached

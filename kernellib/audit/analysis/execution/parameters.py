@@ -107,7 +107,8 @@ class LaunchConstants:
         # By their addresses. All the arrays of unknown size are the launch's dynamic shared memory.
         self.shared_arrays: dict[int, TensorArgument] = {}
         dynamic = None
-        for i, variable in enumerate(module.variables.values()):
+        # A header may declare hundreds of variables, and the high bits of a shared address name a block of the cluster.
+        for i, variable in enumerate(sorted(module.variables.values(), key=lambda it: it.space != "shared")):
             self.names[variable.name] = constant(address := (i + 1) * SLOT_BYTES)
             if variable.space == "shared":
                 if not variable.nbytes:

@@ -94,7 +94,7 @@ def solve(state: State, solution: Solution, counter: Atom, repeats: Expr, path: 
     while dropped := [
         it
         for it, end in following.items()
-        if _symbols_of([end, it.initial], [index, *map(values.get, following)]) is None  # type: ignore[list-item]
+        if _symbols_of([end, it.initial], [index, *(values[each] for each in following)]) is None
     ]:
         following = {it: end for it, end in following.items() if it not in dropped}
     forms = _stepped(state, following, values, index, intended(trips.last_pass)) if following else {}

@@ -38,7 +38,7 @@ def is_pipeline(subject: Subject) -> bool:
         synchronisation.waits_on_an_mbarrier(it)
         or synchronisation.only_arrives(it)
         or it.mnemonic.startswith("wgmma.mma_async")
-        or ("shared::cluster" in it.modifiers and subject.launch.cluster != (1, 1, 1))
+        or (("shared::cluster" in it.modifiers or it.opcode == "mapa") and subject.launch.cluster != (1, 1, 1))
         for it in instructions
     )
 

@@ -23,7 +23,7 @@ def check(subject: Subject, compare_values: CompareValues) -> Iterator[Remark]:
     outcome = runs.outcome_of(subject)
     if outcome.found.races:
         outcome = runs.outcome_of(subject, with_uses=True)
-    if any(map(_are_stores_in_a_cluster, outcome.found.races)):
+    if any(_are_stores_in_a_cluster(it, subject) for it in outcome.found.races):
         outcome = runs.outcome_of(subject, with_values=True)
     launch, reported, has_fault = subject.launch, set[Pair](), False
     flag = ordering.flag_or_lock(subject.main, same_program=True)
@@ -33,7 +33,7 @@ def check(subject: Subject, compare_values: CompareValues) -> Iterator[Remark]:
             continue
         reported.add(pair)
         why = None if found.is_certain else wording.perhaps_apart(first.access, second.access)
-        if _are_stores_in_a_cluster(frozenset(it.access.instruction for it in (first, second))):
+        if _are_stores_in_a_cluster(frozenset(it.access.instruction for it in (first, second)), subject):
             why = why or (None if _differ(first, second) else wording.perhaps_harmless(first.access, second.access))
         elif all(it.access.instruction.opcode == "st" for it in (first, second)):
             remarks = compare_values(pair)
@@ -52,8 +52,10 @@ def check(subject: Subject, compare_values: CompareValues) -> Iterator[Remark]:
         yield from outcome.gaps
 
 
-def _are_stores_in_a_cluster(pair: frozenset[Instruction]) -> bool:
-    return all(it.opcode == "st" for it in pair) and any("shared::cluster" in it.modifiers for it in pair)
+def _are_stores_in_a_cluster(pair: frozenset[Instruction], subject: Subject) -> bool:
+    has_clusters = subject.launch.cluster != (1, 1, 1)
+    may_be_remote = any("shared::cluster" in it.modifiers or (has_clusters and not it.spaces) for it in pair)
+    return may_be_remote and all(it.opcode == "st" for it in pair)
 
 
 def _differ(first: Lane, second: Lane) -> bool:
