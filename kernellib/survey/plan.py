@@ -107,7 +107,7 @@ def package_versions(entries: Sequence[Entry]) -> dict[str, str]:
     if missing := [name for name, distribution in found.items() if distribution is None]:
         raise UsageError(
             f"The cases need {', '.join(missing)}. Install what is missing, or leave those cases out. "
-            "For the field survey, install kernellib with its extra, as in '.[survey]'."
+            "For the field survey, run `make survey` in a checkout. The extra '.[survey]' has all but vLLM and SGLang."
         )
     return {name: distribution.version for name, distribution in found.items() if distribution}
 

@@ -26,12 +26,28 @@ LIMITS = {
     "fla-hgrn": count_that_wraps(2048),
     # A program on axis y takes 64 tokens.
     "fla-token-shift": 65_535 * 64 + 1,
+    "vllm-merge-attention": count_that_wraps(128 * 128),
+    # The head's offset is added in int32 too, so the last token's end counts.
+    "vllm-encoder-attention": first(lambda tokens: tokens * 16 * 80 > 2**31),
+    "vllm-logit-statistics": count_that_wraps(128_256),
+    "vllm-int8-linear": count_that_wraps(4096),
+    # The last of 8 splits starts 7 outputs in.
+    "vllm-awq-linear": first(lambda tokens: 7 * tokens * 28_672 >= 2**31),
+    "sglang-merge-attention": count_that_wraps(128 * 128),
+    "sglang-grok-layer": count_that_wraps(2 * 32_768),
+    "sglang-gemma-norms": count_that_wraps((16 + 2 * 8) * 256),
+    "sglang-gates": count_that_wraps(2048),
+    "sglang-quantisation": count_that_wraps(7168),
+    "sglang-logit-processors": count_that_wraps(256_000),
 }
+# Those of a case's other kernels, which have shorter rows.
+LATER_LIMITS = {"sglang-grok-layer": count_that_wraps(6144), "sglang-gemma-norms": count_that_wraps(2816)}
 
 
 def test_each_fault_is_where_the_arithmetic_puts_it():
     kernels = [(case["name"], it) for case in stored.load("survey")["cases"] for it in case["kernels"] if it["faults"]]
-    assert {(name, *kernel["first_failing"].values()) for name, kernel in kernels} == set(LIMITS.items())
+    found = {(name, *kernel["first_failing"].values()) for name, kernel in kernels}
+    assert found == {*LIMITS.items(), *LATER_LIMITS.items()}
 
 
 @pytest.mark.parametrize(("name", "file"), [("survey", plan.FIELD), ("survey_own", plan.OWN)])
