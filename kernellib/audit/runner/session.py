@@ -11,7 +11,7 @@ from kernellib.audit.capture.inputs import Inputs
 from kernellib.audit.model.devices import DEVICES
 from kernellib.audit.model.options import Options
 from kernellib.audit.model.ranges.proofs import PartProof, PartRequest
-from kernellib.audit.model.runs import Request, Run
+from kernellib.audit.model.runs import SOME_CONFIGS_ONLY, Request, Run
 from kernellib.audit.model.verdict import Check
 from kernellib.audit.runner.cases import Case
 from kernellib.audit.runner.client import Output, Worker, start_worker
@@ -25,6 +25,7 @@ _SECONDS_FOR_CONFIGS, _SHARE_FOR_CONFIGS = 30, 1 / 30
 # The proof of a whole range gets the first share. It leaves the second for the runs that confirm what it finds.
 _SHARE_FOR_THE_RANGE, _SHARE_KEPT_BACK = 1 / 4, 1 / 3
 _LONGEST_TIMEOUT = 1e6
+_LEFT_OUT_AFTER_A_GAP = "Only the first autotune configuration was audited, since it leaves a gap already."
 
 
 class Session:
@@ -57,11 +58,23 @@ class Session:
         run = self._worker.run(request, output)
         has_time = self._deadline - time.monotonic() > time.monotonic() - start
         if run.gaps and not run.ending.final and run.ending.lacks_computed_values and has_time:
-            run = _better(run, self._worker.run(replace(request, simulates=True), None))
+            run = _better(run, self._simulated(request))
         if also_configs is None:
             self._seconds_for_configs -= time.monotonic() - start
         self._first_run_ended = min(self._first_run_ended, time.monotonic())
         return replace(run, ending=self.options.advice.added_to(run.ending))
+
+    def _simulated(self, request: Request) -> Run:
+        """Most such runs can only find a fault, so the other configurations wait until the first leaves no gap."""
+        request = replace(request, simulates=True, seconds_per_launch=self._timeout * _SHARE_IF_QUICK)
+        if not self.options.all_configs or request.also_configs is not None:
+            return self._worker.run(request, None)
+        run = self._worker.run(replace(request, also_configs=frozenset()), None)
+        if run.left_out_configs and not run.gaps:
+            return self._worker.run(request, None)
+        # With the usual note, a search would ask for this size again and again.
+        notes = tuple(_LEFT_OUT_AFTER_A_GAP if it == SOME_CONFIGS_ONLY else it for it in run.ending.notes)
+        return replace(run, ending=replace(run.ending, notes=notes))
 
     def prove_part(self, sizes: dict[str, Any], name: str, searched: range, skip: tuple[Check, ...]) -> PartProof:
         start = time.monotonic()
@@ -89,7 +102,9 @@ class Session:
 def _better(plain: Run, simulated: Run) -> Run:
     """A sample may fail the case's own assertions, and is then no reason to think less of the first run."""
     if simulated.ending.final and not simulated.faulty_kernels > plain.faulty_kernels:
-        return replace(plain, ending=replace(plain.ending, final=True))
+        return replace(
+            plain, ending=replace(plain.ending, gaps=(*plain.ending.gaps, *simulated.ending.gaps), final=True)
+        )
     if simulated.outcome == "raised" or not simulated.faulty_kernels >= plain.faulty_kernels:
         return plain
     found_more = simulated.faulty_kernels > plain.faulty_kernels or len(simulated.launches) > len(plain.launches)
