@@ -72,7 +72,7 @@ def test_a_new_result_keeps_the_confirmations_of_unchanged_faults(tmp_path):
         kernel["first_failing"] = {"tokens": 7}
     storing.store(new, path)
     for (name, _), confirmation in confirmations(json.loads(path.read_text())).items():
-        assert (confirmation["status"] == "confirmed") == (name.startswith("liger") and name != "liger-embedding")
+        assert (confirmation["status"] == "confirmed") == (not name.startswith("fla-") and name != "liger-embedding")
 
 
 @pytest.mark.parametrize(
