@@ -14,7 +14,7 @@ from kernellib.audit.analysis.execution.recurrences import Recurrence, Solution
 from kernellib.audit.analysis.execution.results import Value
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.execution.trips import count_trips
-from kernellib.audit.analysis.pipelines import points
+from kernellib.audit.analysis.proof import points
 from kernellib.audit.analysis.proof.evaluation import INT64_SAFE, Evaluator, distinct_threads, variables_in
 from kernellib.audit.analysis.symbolic.contents import Contents, lookup
 from kernellib.audit.analysis.symbolic.expression import (

@@ -10,7 +10,7 @@ from kernellib.audit.analysis.execution.markers import BLOCK_STRIDE
 from kernellib.audit.analysis.execution.messages import Element
 from kernellib.audit.analysis.execution.results import Execution, Transfer
 from kernellib.audit.analysis.messages.guessing import rank_of
-from kernellib.audit.analysis.pipelines import points
+from kernellib.audit.analysis.proof import points
 from kernellib.audit.analysis.proof.evaluation import Evaluator, distinct_threads, variables_in
 from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
 from kernellib.audit.analysis.symbolic.expression import ZERO, Expr

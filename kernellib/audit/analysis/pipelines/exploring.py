@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from kernellib.audit.analysis.execution.messages import Element
-from kernellib.audit.analysis.pipelines import points
 from kernellib.audit.analysis.pipelines.actions import Action, NotModelledError, Reader
 from kernellib.audit.analysis.pipelines.certainty import Certainty, rewritten, with_peeks_that
 from kernellib.audit.analysis.pipelines.ordering import MISSED
@@ -19,6 +18,7 @@ from kernellib.audit.analysis.pipelines.teams import teams_of
 from kernellib.audit.analysis.pipelines.touches import Touches
 from kernellib.audit.analysis.pipelines.traces import Events, Layout
 from kernellib.audit.analysis.pipelines.turns import Turns
+from kernellib.audit.analysis.proof import points
 from kernellib.audit.analysis.proof.evaluation import variables_in
 from kernellib.audit.analysis.proof.replay import Point, Replay
 from kernellib.audit.analysis.proof.solver import Solver

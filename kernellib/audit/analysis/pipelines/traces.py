@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernellib.audit.analysis.pipelines import points
 from kernellib.audit.analysis.pipelines.actions import Action, NotModelledError
+from kernellib.audit.analysis.proof import points
 from kernellib.audit.analysis.proof.evaluation import Evaluator
 from kernellib.audit.analysis.symbolic.expression import THREAD, Atom, Expr
 

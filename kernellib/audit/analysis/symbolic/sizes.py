@@ -33,7 +33,7 @@ def size() -> Expr:
     return remembered("size", undeclared)
 
 
-def as_expression(number: int) -> Expr:
+def as_expression(number: int | Varying) -> Expr:
     return _of_polynomial(number.polynomial) if isinstance(number, Varying) else constant(number)
 
 

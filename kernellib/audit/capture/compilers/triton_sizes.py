@@ -58,8 +58,10 @@ def _each(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _lowered(value: Any, parameter: Any) -> Any:
-    if not isinstance(value, Varying):
-        return value
+    return _specialised(value, parameter) if isinstance(value, Varying) else value
+
+
+def _specialised(value: Any, parameter: Any) -> int:
     if parameter is None:
         return int(value)
     # Each comparison here narrows the part.

@@ -19,7 +19,7 @@ def install() -> None:
             names |= {name: _ByFormula(it) for name, it in names.items() if type(it) is functools._lru_cache_wrapper}
 
 
-class _ByFormula(wrapt.ObjectProxy):  # type: ignore[misc]
+class _ByFormula(wrapt.ObjectProxy):
     def __init__(self, cached: Any) -> None:
         super().__init__(cached)
         self._self_results: dict[Any, Any] = {}

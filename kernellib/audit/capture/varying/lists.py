@@ -1,6 +1,6 @@
 """Builds a tensor from a list with a varying size, as in `torch.tensor([0, n])` or `torch.tensor([n] * batch)`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ def install() -> None:
 
 def _from_list(real: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     """Equal steps make a range, which the auditor can keep for any size. Other lists need plain numbers."""
-    data = args[0] if len(args) == 1 and type(args[0]) in (list, tuple) else ()
+    data: Sequence[Any] = args[0] if len(args) == 1 and type(args[0]) in (list, tuple) else ()
     is_varying = any(isinstance(it, Varying) for it in data) and all(isinstance(it, int) for it in data)
     is_on_device = is_varying and torch.device(kwargs.get("device") or "cpu").type != "cpu"
     if not is_on_device or kwargs.keys() - {"device", "dtype"}:

@@ -63,7 +63,7 @@ def _new_symbolic_integer(cls: type, *args: Any) -> Any:
     return object.__new__(cls)
 
 
-class Size(Varying, torch.SymInt):  # type: ignore[misc]
+class Size(Varying, torch.SymInt):
     def __init__(self, *args: Any) -> None:
         # Python calls this once more, with the node, on what `_new_symbolic_integer` returns.
         if len(args) == 2:

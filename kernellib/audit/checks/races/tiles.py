@@ -11,7 +11,7 @@ import numpy as np
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE
 from kernellib.audit.analysis.execution.results import MemoryAccess
 from kernellib.audit.analysis.explain.sites import site_of
-from kernellib.audit.analysis.pipelines import points
+from kernellib.audit.analysis.proof import points
 from kernellib.audit.analysis.proof.evaluation import INT64_SAFE, Evaluator, distinct_threads, variables_in
 from kernellib.audit.analysis.symbolic.expression import ZERO, Expr, remembered, table
 from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts

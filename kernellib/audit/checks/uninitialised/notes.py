@@ -14,7 +14,7 @@ import numpy as np
 from kernellib.audit.analysis.execution.global_memory import element_word
 from kernellib.audit.analysis.execution.kernel import execute
 from kernellib.audit.analysis.execution.results import MemoryAccess
-from kernellib.audit.analysis.pipelines import points
+from kernellib.audit.analysis.proof import points
 from kernellib.audit.analysis.proof.evaluation import Evaluator, variables_in
 from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts, less

@@ -1,7 +1,7 @@
 """A launch that stands for those at every size of a part."""
 
 from dataclasses import dataclass, field, fields, replace
-from typing import Self
+from typing import Any, Self
 
 from kernellib.audit.model.ranges.parts import Tracker
 from kernellib.audit.model.ranges.varying import Varying, bounds_of, polynomial_of
@@ -53,7 +53,7 @@ def over_the_part(launch: Launch, tracker: Tracker) -> RangedLaunch:
         for old, new in zip(launch.tensors, tensors, strict=True)
         if new is not old and (values := old.storage.values) is not None
     }
-    given = {it.name: getattr(launch, it.name) for it in fields(Launch)} | {"tensors": tensors}
+    given: dict[str, Any] = {it.name: getattr(launch, it.name) for it in fields(Launch)} | {"tensors": tensors}
     return RangedLaunch(**given, tracker=tracker, value_limits=limits)
 
 
