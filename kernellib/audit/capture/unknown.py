@@ -20,7 +20,7 @@ from kernellib.audit.capture.bytecode import Check
 from kernellib.audit.capture.recording import Branch
 
 TEXT = "<unknown>"
-_NEEDS_A_NUMBER = "Python needs a number that only a real run could give, so what it launches next is unknown."
+NEEDS_A_NUMBER = "Python needs a number that only a real run could give, so what it launches next is unknown."
 _NOT_CHECKED = "No kernel runs, so the values that the case prints or asserts are unknown, and not checked."
 # Methods of an array, and functions of NumPy, that change none of their arguments.
 _REDUCTIONS = {"all": bool, "any": bool, "max": None, "min": None, "sum": None, "mean": float, "std": float}
@@ -29,7 +29,7 @@ _text_is_plain = ContextVar("text_is_plain", default=False)
 
 
 def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    recording.current().stop(_NEEDS_A_NUMBER)
+    recording.current().stop(NEEDS_A_NUMBER)
 
 
 def note_unchecked() -> None:

@@ -117,7 +117,10 @@ def _headline(report: Result) -> str:
         sentences.append(f"It is clean at {below:,}.")
     if unsettled := sum(tried < size and outcome in ("undecided", "raised") for tried, outcome in search.tried.items()):
         sentences.append(f"No verdict was reached at {_count(unsettled, 'smaller size')}.")
-    return " ".join([*sentences, "Every smaller size is proved." if search.proved else _tried(search)])
+    if search.proved:
+        return " ".join([*sentences, "Every smaller size is proved."])
+    has_left_out = any(it not in search.tried for it in range(search.sizes[0], size, search.sizes.step))
+    return " ".join([*sentences, _tried(search), *["A smaller one may fail too."] * has_left_out])
 
 
 def _tried(search: Search) -> str:
@@ -211,7 +214,7 @@ def _summary(report: Result, run: Run) -> list[Row]:
         listing = ", ".join(name if times == 1 else f"{name} ({times:,} times)" for name, times in kernels.items())
         rows.append(("audited", f"{listing}, for {report.arch}, in {report.seconds:.1f} s"))
     if search := report.search:
-        is_sampled = len(search.tried) < len(search.sizes) and not search.proof.checks
+        is_sampled = len(search.tried) < len(search.sizes) and not (search.proof.checks or search.proved)
         untried = "; nothing is claimed of the others" * is_sampled
         sizes = f"{_count(len(search.sizes), 'size')} in {search.name}={spell(search.sizes)}"
         rows.append(("tried", f"{len(search.tried):,} of the {sizes}{untried}"))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from kernellib.audit.capture import recording
 from kernellib.audit.capture.recording import Captured
 from kernellib.audit.checks.run import analyse
+from kernellib.audit.model.derivations import draws_in
 from kernellib.audit.model.findings import Finding, LaunchResult, Write
 from kernellib.audit.model.records import Launch
 from kernellib.audit.model.runs import Request
@@ -42,16 +43,23 @@ class Judge:
         # Ranges settle most launches, and sooner than the relations between tensors would.
         if result.verdict == "undecided" and (derived := captured.derived()) is not None:
             related = _with_inputs(self._analyse(derived), derived)
+            if related.faults and not _has_free_draws(derived):
+                # Its witness may not fit what Python has read, as that of the sample does.
+                return self._fault_in_the_sample(captured, related) or (related, derived)
             if related.verdict != "undecided":
                 return related, derived
         if result.verdict == "undecided" and captured.sampled is not None:
-            # A sample proves nothing, but a fault in it is real.
-            on_sample = self._analyse(captured.sampled)
-            if on_sample.verdict == "fault":
-                return replace(on_sample, writes=result.writes), captured.sampled
-            if on_sample.verdict == "clean":
+            if (found := self._fault_in_the_sample(captured, result)) is not None:
+                return found
+            if self._analyse(captured.sampled).verdict == "clean":
                 recording.current().note(_ONLY_A_SAMPLE)
         return result, captured.launch
+
+    def _fault_in_the_sample(self, captured: Captured, general: LaunchResult) -> tuple[LaunchResult, Launch] | None:
+        """A sample proves nothing, but a fault in it is real."""
+        if captured.sampled is None or not (found := self._analyse(captured.sampled)).faults:
+            return None
+        return replace(found, writes=general.writes, proved=found.proved & general.proved), captured.sampled
 
     def _analyse(self, launch: Launch) -> LaunchResult:
         """A loop in the case repeats a launch with new addresses, which change nothing but the names of the writes."""
@@ -75,6 +83,11 @@ class Judge:
         if len(results) > _MOST_REMEMBERED:
             del results[next(iter(results))]
         return result
+
+
+def _has_free_draws(launch: Launch) -> bool:
+    derivations = (it.storage.derivation for it in launch.tensors if it.storage.derivation)
+    return all(draw.attained for draw in draws_in(derivations))
 
 
 def _with_inputs(result: LaunchResult, launch: Launch) -> LaunchResult:

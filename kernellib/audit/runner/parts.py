@@ -13,7 +13,7 @@ from dataclasses import replace
 from multiprocessing.connection import Pipe
 from typing import Any
 
-from kernellib.audit.capture import frames, recording
+from kernellib.audit.capture import frames, recording, unknown
 from kernellib.audit.capture.compilers import triton_sizes
 from kernellib.audit.capture.recording import Captured, Recording
 from kernellib.audit.capture.torch import compiling
@@ -29,6 +29,7 @@ from kernellib.audit.model.verdict import CHECKS, OF_ADDRESSES
 from kernellib.audit.runner.both_ways import BothWays
 
 Call = Callable[[dict[str, Any]], None]
+_FROM_A_FLOAT = "Python needs a number that it has computed from the size in floating point, or has read from a tensor"
 
 
 class _Unproved(BaseException):
@@ -69,24 +70,43 @@ class _PartRun:
         self._run = Recording(self._on_launch, all_configs)
         self._proof = PartProof(proved=frozenset(CHECKS) - set(request.skip))
         self._partly_written_at: dict[int, int] = {}
+        self._stopped_by: BaseException | None = None
 
     def prove(self, call: Call) -> PartProof:
         triton_sizes.install()
+        raised = None
         try:
             with recording.recorded(self._run), varying_size(self._tracker) as size:
                 sizes = self._request.sizes | {self._request.name: size}
                 BothWays(self._run, lambda audited: None).call(lambda: call(sizes))
-        except SuspectSize as suspect:
-            return PartProof(suspect=suspect.size)
-        except _Unproved as unproved:
-            return PartProof(gap=unproved.gap)
         except BaseException as error:
-            return PartProof(gap=_gap_of(error), is_for_one_size=isinstance(error, NeedsOneSize))
+            raised = error
+        match self._stopped_by or self._tracker.refusal or raised:
+            case SuspectSize() as suspect:
+                return PartProof(suspect=suspect.size)
+            case _Unproved() as unproved:
+                return PartProof(gap=unproved.gap)
+            case BaseException() as other:
+                return PartProof(gap=_gap_of(other), is_for_one_size=isinstance(other, NeedsOneSize))
         if self._run.gaps or not self._proof.fingerprints:
-            return PartProof(gap=next(iter(self._run.gaps), Gap("", "", 0, "some sizes launch nothing")))
+            gap = next(iter(self._run.gaps), Gap("", "", 0, "some sizes launch nothing"))
+            needs_a_number = gap.reason == unknown.NEEDS_A_NUMBER
+            return PartProof(gap=replace(gap, reason=_FROM_A_FLOAT) if needs_a_number else gap)
         return replace(self._proof, part=self._tracker.part)
 
     def _on_launch(self, captured: Captured) -> Sequence[Write]:
+        """The case may swallow an error, and a test that is run both ways may end one way in it, so it is kept."""
+        refusal = self._tracker.refusal
+        try:
+            writes = self._prove_launch(captured)
+        except BaseException as error:
+            self._stopped_by = self._stopped_by or error
+            raise
+        # A check that needed a plain number has left a gap of its own.
+        self._tracker.refusal = refusal
+        return writes
+
+    def _prove_launch(self, captured: Captured) -> Sequence[Write]:
         launch, so_far = over_the_part(captured.launch, self._tracker), self._proof
         result = self._analyse(launch)
         if result.verdict == "undecided" and (derived := captured.derived()) is not None:

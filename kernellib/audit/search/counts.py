@@ -6,11 +6,20 @@ from typing import Any
 
 from kernellib.audit.model.cells import short_place
 from kernellib.audit.model.counts import END, NUMBER, WHICH, Count
-from kernellib.audit.model.findings import Gap
+from kernellib.audit.model.findings import Assumption, Gap
 from kernellib.audit.model.runs import Run
 from kernellib.audit.model.verdict import OF_ADDRESSES
 from kernellib.audit.runner.session import Session
 from kernellib.audit.search.whole_range import WholeRange
+
+_NOT_COVERED = (
+    "The launches depend on random integers that Python reads here, and are not proved for all their values. "
+    "Read a single count, or give exact values with torch.tensor."
+)
+_ASSUMED = (
+    "What Python reads here was tried at a sample and at both extremes. Its other values are proved at the largest "
+    "clean size, and taken to do no harm at the other sizes."
+)
 
 
 class _NoProofError(Exception):
@@ -19,23 +28,46 @@ class _NoProofError(Exception):
 
 def with_every_count(session: Session, first: Run) -> Run:
     """`first` has had one value of each count. Gives a run that shows a fault at another, or that stands for all."""
+    run, launches_differ = _at_the_ends(session, first, quick=False)
     counts = first.ending.counts
-    if not counts or first.outcome not in ("clean", "undecided") or first.ending.final:
-        return first
+    if run is not first or not _is_open(first) or (first.outcome == "clean" and not launches_differ):
+        return run
+    if len(counts) == 1 and counts[0].values is not None:
+        run = _proved(session, first, counts[0], counts[0].values)
+    if run is first and first.outcome == "clean":
+        gap = Gap("", counts[0].where.file, counts[0].where.line, _NOT_COVERED, "three sets of the random integers")
+        return replace(first, ending=replace(first.ending, gaps=(*first.ending.gaps, gap)))
+    return run
+
+
+def with_extreme_counts(session: Session, first: Run, also_configs: frozenset[str] | None) -> Run:
+    """For the many sizes of a search, at which a proof for every count would take too long."""
+    run, launches_differ = _at_the_ends(session, first, quick=True, also_configs=also_configs)
+    if run is not first or not launches_differ or not first.launches:
+        return run
+    *earlier, last = first.launches
+    assumed = [Assumption(last.result.kernel, it.where.file, it.where.line, _ASSUMED) for it in first.ending.counts]
+    result = replace(last.result, assumptions=(*last.result.assumptions, *dict.fromkeys(assumed)))
+    return replace(first, launches=(*earlier, replace(last, result=result)))
+
+
+def _is_open(run: Run) -> bool:
+    return bool(run.ending.counts) and run.outcome in ("clean", "undecided") and not run.ending.final
+
+
+def _at_the_ends(session: Session, first: Run, **options: Any) -> tuple[Run, bool]:
+    """A run that shows a fault or the end of the time, or else `first`; and whether the launches depend on a count."""
     launches_differ = False
-    for end in ("high", "low") if any(count.is_sampled for count in counts) else ():
-        if not session.has_time_for_the_range():
-            return first
-        run = replace(session.run(first.sizes | {END: end}, quick=False), sizes=first.sizes)
+    for end in ("high", "low") if _is_open(first) and any(it.is_sampled for it in first.ending.counts) else ():
+        run = replace(session.run(first.sizes | {END: end}, **options), sizes=first.sizes)
         # Equal indices are an input like any other, but a race that needs them is only an assumption.
         if any(it.severity == "fault" and it.kind in OF_ADDRESSES for it in run.findings):
-            return _with_note(run, f"In the input that shows the fault, every random integer is at its {end} end.")
+            note = f"In the input that shows the fault, every random integer is at its {end} end."
+            return _with_note(run, note), True
         if run.ending.final:
-            return first
+            return replace(first, ending=run.ending), True
         launches_differ |= [it.fingerprint for it in run.launches] != [it.fingerprint for it in first.launches]
-    if len(counts) > 1 or counts[0].values is None or (first.outcome == "clean" and not launches_differ):
-        return first
-    return _proved(session, first, counts[0], counts[0].values)
+    return first, launches_differ
 
 
 def _proved(session: Session, first: Run, count: Count, values: range) -> Run:
@@ -59,7 +91,7 @@ def _proved(session: Session, first: Run, count: Count, values: range) -> Run:
         return first
     number, fault = min(faults, key=lambda it: it[0])
     place = short_place(count.where.file, count.where.line)
-    reason = f"This is a fault if some input makes the count that is read at {place} {number:,}: {fault.message}"
+    reason = f"This is a fault if some input makes the count at {place} equal to {number:,}: {fault.message}"
     gaps = (Gap(fault.kernel, fault.file, fault.line, reason), *first.ending.gaps)
     return replace(first, ending=replace(first.ending, gaps=gaps, excerpts=runs[number].excerpts | first.excerpts))
 

@@ -14,7 +14,7 @@ from kernellib.audit.model.runs import Run
 from kernellib.audit.model.sizes import ranged_size, spell_all
 from kernellib.audit.runner.session import Session
 from kernellib.audit.search.autotuning import failing_configs, key_sizes
-from kernellib.audit.search.counts import with_every_count
+from kernellib.audit.search.counts import with_every_count, with_extreme_counts
 from kernellib.audit.search.memory_limit import last_fitting_place
 from kernellib.audit.search.sampling import Answer, search
 from kernellib.audit.search.whole_range import WholeRange
@@ -72,6 +72,7 @@ def run_case(
         driver.search_every_config(each_kernel)
         while not driver.prove_the_range():
             driver.search_every_config(each_kernel)
+        driver.prove_every_count()
     return driver.result(complete_runs_only=True)
 
 
@@ -153,6 +154,13 @@ class _Driver:
         self._proof = proof or RangeProof()
         return proof is not None
 
+    def prove_every_count(self) -> None:
+        """At the largest clean size, since each proof takes as long as that of a range."""
+        sizes = (size for size, run in self._runs.items() if run.outcome == "clean" and size in self._range)
+        size = max(sizes, default=None)
+        if size is not None and (run := with_every_count(self._session, self._runs[size])).outcome != "clean":
+            self._runs[size], self._proof = run, RangeProof()
+
     def _search_whole_case(self) -> None:
         failing = [size for size in self._first_failing().values() if size is not None]
         self._search(lambda kernel: True, (*self._required, *failing))
@@ -202,6 +210,7 @@ class _Driver:
         ):
             also = None if every_config else self._failing_configs
             run = self._session.run(self._sizes | {self._name: size}, quick=True, also_configs=also)
+            run = with_extreme_counts(self._session, run, also)
             self._runs[size], self._configs_at[size] = _with_faults_of(earlier, run), self._failing_configs
             self._progress(run)
             if run.ending.final:
@@ -214,7 +223,7 @@ class _Driver:
             return
         self._run_in_full_at.add(size)
         quick = self._runs[size]
-        full = self._session.run(quick.sizes, quick=False)
+        full = with_extreme_counts(self._session, self._session.run(quick.sizes, quick=False), None)
         # If the full run fell short, what the quick one showed still stands.
         as_good = full.outcome == quick.outcome and full.faulty_kernels == quick.faulty_kernels
         if quick.left_out_configs:

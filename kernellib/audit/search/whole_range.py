@@ -111,6 +111,8 @@ def _disagreement(proofs: Sequence[PartProof], runs: Mapping[int, Run], name: st
         for size in (size for size in runs if proof.part is not None and size in proof.part):
             for launch in runs[size].launches:
                 if not any(it.predicts(launch.fingerprint, size) for it in proof.fingerprints):
-                    reason = f"at {name}={size:,}, its launch is not the one that a varying size gives"
+                    reason = (
+                        f"its launch at {name}={size:,} is not as predicted, perhaps due to state from earlier calls"
+                    )
                     return Gap(launch.result.kernel, "", 0, reason)
     return None

@@ -95,3 +95,49 @@ def routed(width):
 def test_an_overflow_behind_a_sort_in_an_earlier_kernel_is_found():
     assert [fault.kind for fault in audit.check(routed, width=2**23).faults] == ["overflow"]
     assert not audit.check(routed, width=2**23 - 1).faults
+
+
+def test_a_search_tries_the_extreme_totals_at_each_size():
+    assert audit.check(sized_by_the_total, most=range(795, 797)).first_failing == {"most": 795}
+
+
+def test_a_search_proves_every_count_at_its_largest_size():
+    def filled(n, short_at):
+        lengths = torch.randint(1, 9, (4,), device="cuda")
+        mark_ends[(1,)](torch.empty(8, device="cuda"), lengths)
+        total = lengths.sum().item()
+        fill[(2,)](torch.empty(total + n - (total == short_at), device="cuda"), total + n)
+
+    report = audit.check(filled, n=range(1, 3), short_at=0)
+    assert report.verdict == "clean"
+    assert any("both extremes" in it.statement for it in report.assumptions)
+    assert audit.check(filled, n=range(1, 3), short_at=31).verdict == "undecided"
+
+
+@triton.jit
+def copy_one_too_many(out, x, offsets):
+    start, places = tl.load(offsets + tl.program_id(0)), tl.arange(0, 16)
+    is_taken = start + places <= tl.load(offsets + tl.program_id(0) + 1)
+    tl.store(out + tl.program_id(0) * 16 + places, tl.load(x + start + places, is_taken, other=0))
+
+
+def test_a_witness_fits_the_total_that_python_has_read():
+    def case():
+        offsets = F.pad(torch.randint(1, 17, (4,), device="cuda").cumsum(0), (1, 0))
+        x = torch.empty(int(offsets[-1]), device="cuda")
+        copy_one_too_many[(4,)](torch.empty(64, device="cuda"), x, offsets)
+
+    (fault,) = audit.check(case).faults
+    assert "reads 4 bytes past the end of x" in fault.message
+
+
+def test_lengths_that_size_the_launches_are_not_clean_on_one_sample():
+    def one_launch_for_each():
+        lengths = torch.randint(1, 100, (3,), device="cuda")
+        mark_ends[(1,)](torch.empty(100, device="cuda"), lengths)
+        for n in lengths.tolist():
+            fill[(2,)](torch.empty(n - (n == 77), device="cuda"), n)
+
+    report = audit.check(one_launch_for_each)
+    assert report.verdict == "undecided"
+    assert "not proved for all their values" in report.gaps[0].reason

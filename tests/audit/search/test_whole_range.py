@@ -1,5 +1,6 @@
 """Cases that are right at every size, and cases that fail at sizes which no sample finds. They share one worker."""
 
+import contextlib
 import functools
 import json
 import math
@@ -165,19 +166,33 @@ def swallowing_errors(n, wrong):
 
 
 def telling_types_apart(n, wrong):
-    fill[(triton.cdiv(n, 128),)](empty(n + 1), n + (type(n) is int), 128)
+    fill[(triton.cdiv(n + 2, 128),)](empty(n + 1), n + 2 * (type(n) is int and is_rare(n)) * wrong, 128)
+
+
+def share_of_a_wave(n, wrong):
+    fill[(triton.cdiv(n, 128),)](empty(n), n + wrong * ((RARE - 1) / 4224 < n / 4224 <= RARE / 4224), 128)
+
+
+def swallowing_everything(n, wrong):
+    with contextlib.suppress(BaseException):
+        fill[(triton.cdiv(n, 128),)](empty(n), n + is_rare(n), 128)
+    fill[(1,)](empty(1), 1, 128)
 
 
 def comparing_floats(n, wrong):
     fill[(triton.cdiv(n, 128),)](empty(n), n + (1 if abs(n / 3 - RARE / 3) < 0.1 else 0), 128)
 
 
+def float_window(n, wrong):
+    fill[(triton.cdiv(n, 128),)](empty(n - 1 if 555.4 < n**0.5 < 555.41 else n), n, 128)
+
+
 RARELY_WRONG = [
     *(doubling_block, forward_and_backward, cached_grid, random_slots, places_in_order),
     *(racing_programs, unwritten_tail, rows_as_long_as_the_size, second_configuration),
-    *(listed_offsets, converting),
+    *(listed_offsets, converting, telling_types_apart, share_of_a_wave),
 ]
-OPAQUE = [looked_up, swallowing_errors, telling_types_apart, comparing_floats]
+OPAQUE = [looked_up, swallowing_errors, swallowing_everything, comparing_floats, float_window]
 CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square)}
 
 

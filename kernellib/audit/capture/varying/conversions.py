@@ -1,6 +1,7 @@
 """Keeps a varying size through `int(size)` and `float(size)`, which Python lets return only plain numbers.
 
-Replacing those two names would change `type(x) is int` and `dtype=float`, so only the calls of them are redirected.
+`type(size)` must give `int` too. Replacing those names would change `type(x) is int` and `dtype=float`, so only
+the calls of them are redirected.
 """
 
 import builtins

@@ -5,8 +5,10 @@ import math
 import numbers
 import operator
 import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
@@ -34,7 +36,7 @@ def varying_size(tracker: Tracker) -> Iterator["Size"]:
     patches.wrap(builtins, "len", _length)
     caches.install()
     lists.install()
-    conversions.install({"int": _to_integer, "float": _to_float})
+    conversions.install({"int": _to_integer, "float": _to_float, "type": _type_of})
     # Most of torch's shape functions in C++ refuse a symbolic size, and this makes it use those in Python.
     with enable_python_dispatcher():
         yield Size(SIZE, tracker)
@@ -54,6 +56,11 @@ def _to_float(*args: Any) -> Any:
     if [*map(type, args)] == [Size]:
         return _Quotient(args[0], 1)
     return args[0] if [*map(type, args)] == [_Quotient] else float(*args)
+
+
+def _type_of(*args: Any, **kwargs: Any) -> Any:
+    is_from_the_size = [*map(type, args)] in ([Size], [_Quotient], [unknown.Unknown])
+    return args[0].__class__ if is_from_the_size else type(*args, **kwargs)
 
 
 def _new_symbolic_integer(cls: type, *args: Any) -> Any:
@@ -114,7 +121,7 @@ def _is_integer(number: Any) -> bool:
 
 
 class _Quotient(unknown.Unknown):
-    """A float such as a scale, which a kernel may take as unknown. Rounding it, as in `ceil(n / 128)`, is exact."""
+    """A float such as a scale, which a kernel takes as unknown. Rounding it or comparing it with a number is exact."""
 
     def __init__(self, dividend: Any, divisor: Any) -> None:
         if divisor == 0:
@@ -128,6 +135,21 @@ class _Quotient(unknown.Unknown):
         """Only an integer is exact as a float, so a second division gives an unknown one."""
         is_exact = type(self._divisor) is int and self._divisor == 1 and _is_integer(divisor)
         return _Quotient(self._dividend, divisor) if is_exact else super().__truediv__(divisor)  # type: ignore[misc]
+
+    def _compare(self, comparison: Callable[[Any, Any], Any], other: Any) -> Any:
+        """Dividing by a positive number keeps the order, so the answer changes at two dividends at most."""
+        divisor = self._divisor
+        is_plain = type(other) in (int, float) and type(divisor) is int and divisor > 0
+        if not is_plain or not abs(other * divisor) < _EXACT_IN_A_FLOAT:
+            return getattr(super(), f"__{comparison.__name__}__")(other)
+        dividends = range(-2 * _EXACT_IN_A_FLOAT, 2 * _EXACT_IN_A_FLOAT)
+        equal, above = (
+            dividends[find(dividends, other, key=lambda it: it / divisor)] for find in (bisect_left, bisect_right)
+        )
+        return comparison(-1 if self._dividend < equal else int(self._dividend >= above), 0)
+
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(partial(partialmethod, _compare), _COMPARISONS)
+    __hash__ = unknown.Unknown.__hash__
 
     def __floor__(self) -> Any:
         return self._dividend // self._divisor

@@ -1,6 +1,7 @@
 """Compares the launches of an ordinary run with those that a run with a varying size predicts.
 
-Code can tell a varying size from an `int`, as with `type(size) is int`. If that changed a launch, it shows here.
+Native code can tell a varying size from an `int`, and a library may keep state between calls. If either changed a
+launch, it shows here.
 """
 
 import zlib

@@ -54,6 +54,8 @@ class Tracker:
 
     def __init__(self, sizes: range, size: int) -> None:
         self.part, self.size = Part(sizes), size
+        # Code may swallow the error, and then go on in a way that no real run does.
+        self.refusal: NeedsOneSize | None = None
 
     def is_nonnegative(self, polynomial: Polynomial) -> bool:
         answer = value_at(polynomial, self.size) >= 0
@@ -70,7 +72,8 @@ class Tracker:
             return
         sizes = self._narrowed(condition)
         if len(sizes) == 1:
-            raise NeedsOneSize
+            self.refusal = NeedsOneSize()
+            raise self.refusal
         # Only these conditions make the part right. Narrowing its range makes the bounds of later numbers tight.
         conditions = tuple(it for it in (*self.part.conditions, condition) if not it.holds_over(sizes))
         self.part = replace(self.part, sizes=sizes, conditions=conditions)
