@@ -15,6 +15,7 @@ from kernellib.survey.results import NOT_RUN, VERDICTS, CaseResult
 
 # A log has no width of its own, and its rows should not be folded.
 WIDTH_IN_A_FILE = 240
+_COVERAGES = ("proved whole, in parts", "tried at every size", "proved whole for its addresses", "sampled")
 _COLOURS = {"clean": "green", "accepted": "cyan", "fault": "bold red", "undecided": "yellow", "error": "magenta"}
 
 
@@ -45,6 +46,19 @@ def package_rows(cases: Sequence[CaseResult], versions: dict[str, str]) -> list[
         | {verdict: tally[package, verdict] for verdict in ("clean", "fault", "undecided")}
         for package, n_cases in Counter(case["package"] for case in cases).items()
     ]
+
+
+def range_rows(cases: Sequence[CaseResult]) -> list[dict[str, object]]:
+    """How many searches cover their range, or all of it below the first fault, in each way."""
+    tally = Counter(_coverage(case["search"]) for case in cases if case["search"])
+    return [{"the range is": way, "searches": tally[way]} for way in _COVERAGES]
+
+
+def _coverage(search: dict[str, Any]) -> str:
+    in_parts, at_each_size, for_addresses, sampled = _COVERAGES
+    if search.get("proved"):
+        return in_parts if search.get("parts") else at_each_size
+    return for_addresses if search.get("proved_checks") else sampled
 
 
 def render(result: dict[str, Any], every_kernel: bool = False) -> Iterator[RenderableType]:

@@ -61,7 +61,7 @@ def test_the_result_is_of_the_shipped_cases(name, file):
 
 def test_the_docs_give_the_stored_counts():
     result, page = stored.load("survey"), (stored.NOTEBOOKS.parent / "docs" / "survey.md").read_text()
-    for row in table.package_rows(result["cases"], result["versions"]):
+    for row in table.package_rows(result["cases"], result["versions"]) + table.range_rows(result["cases"]):
         assert f"| {' | '.join(map(str, row.values()))} |" in page
 
 
