@@ -104,7 +104,8 @@ class _Parent:
             if not self._loaded.are_current():
                 return None
             for path in self._cache_folders:
-                path.mkdir()
+                # Importing the compiler makes its own folder there.
+                path.mkdir(exist_ok=True)
         return Connection(connection)
 
     def _watch(self, worker: int, connection: Connection) -> bool:

@@ -10,6 +10,7 @@ from kernellib.audit import UsageError
 from kernellib.audit.api import checks_to_skip, make_report
 from kernellib.audit.checks.run import analyse, with_second_attempt
 from kernellib.audit.model.findings import Assumption, Finding, LaunchResult
+from kernellib.audit.model.ranges.fingerprints import Fingerprint
 from kernellib.audit.model.runs import Audited, Ending, Run
 from kernellib.audit.model.verdict import CHECKS
 from kernellib.cli import app
@@ -66,7 +67,7 @@ def test_a_second_attempt_takes_no_fault_away():
 def test_the_scope_opens_the_report():
     result = analyse(ptx_launch(PTX, 2, 1, p=tensor(2), stride=2), skip=["misaligned"])
     result = replace(result, assumptions=(Assumption("k", "/k.py", 7, "It is a <hash>."),))
-    run = Run({}, (Audited(result, (2, 1, 1), 0, "", None, 0.0, {}, None),), Ending())
+    run = Run({}, (Audited(result, (2, 1, 1), 0, "", None, 0.0, {}, None, Fingerprint(0, ())),), Ending())
     report = make_report("case", "sm_90", run, [run], None, 0.0)
     first_lines = " ".join(" ".join(str(report).splitlines()[:4]).split())
     assert "proved: overflow, out-of-bounds, grid-limit, shared-bounds," in first_lines

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from kernellib.audit.model.findings import Finding, Gap, LaunchResult
+from kernellib.audit.model.ranges.fingerprints import Fingerprint
 from kernellib.audit.model.runs import Audited, Ending, Run
 from kernellib.audit.model.verdict import CHECKS, verdict_of
 
@@ -12,7 +13,7 @@ GAP = Gap("kernel", "k.py", 1, "")
 
 def launch(findings=(), gaps=(), proved=CHECKS, skipped=()):
     result = LaunchResult("kernel", findings, gaps, proved=frozenset(proved), skipped=frozenset(skipped))
-    return Audited(result, (1, 1, 1), 0, "", None, 0.0, {}, None)
+    return Audited(result, (1, 1, 1), 0, "", None, 0.0, {}, None, Fingerprint(0, ()))
 
 
 def test_clean_needs_no_fault_nothing_unproved_and_a_complete_run():

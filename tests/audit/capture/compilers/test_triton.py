@@ -103,16 +103,16 @@ def through_table(table, n: tl.constexpr):
     tl.store(tl.load(table).to(tl.pointer_type(tl.int64)) + tl.arange(0, n), 7)
 
 
-def test_tensors_behind_a_table_of_pointers_are_recorded_and_go_stale(run_case):
+def test_tensors_behind_a_table_of_pointers_are_recorded_and_get_their_new_contents(run_case):
     def case():
         target = torch.zeros(8, dtype=torch.int64, device="cuda")
         through_table[(1,)](torch.tensor([target.data_ptr()], device="cuda"), 8)
         look[(1,)](target)
 
     first, second = run_case(case, None).launches
-    assert first.result.verdict != "fault"
+    assert first.result.verdict == "clean"
     assert [(it.name, it.storage.nbytes) for it in first.launch.tensors] == [("table", 8), ("*table[0]", 64)]
-    assert second.launch.tensors[0].storage.contents is None
+    assert second.launch.tensors[0].storage.contents == (7).to_bytes(8, "little") * 8
 
 
 @triton.jit
