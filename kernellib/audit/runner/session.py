@@ -22,8 +22,10 @@ _SHARE_IF_QUICK, SHARE_OTHERWISE = 1 / 20, 1 / 4
 _SHARE_FOR_THOROUGHNESS = 1 / 6
 # Once a search has spent this long on autotuned sizes, it audits every configuration only where it must.
 _SECONDS_FOR_CONFIGS, _SHARE_FOR_CONFIGS = 30, 1 / 30
-# The proof of a whole range gets the first share. It leaves the second for the runs that confirm what it finds.
-_SHARE_FOR_THE_RANGE, _SHARE_KEPT_BACK = 1 / 4, 1 / 3
+# The proof of a whole range gets this share, or these seconds if they are more and fit into the larger share.
+_SHARE_FOR_THE_RANGE, _SECONDS_FOR_THE_RANGE, _LARGEST_SHARE_FOR_THE_RANGE = 1 / 20, 30, 1 / 4
+# It leaves this share for the runs that confirm what it finds.
+_SHARE_KEPT_BACK = 1 / 3
 _LONGEST_TIMEOUT = 1e6
 _LEFT_OUT_AFTER_A_GAP = "Only the first autotune configuration was audited, since it leaves a gap already."
 
@@ -37,7 +39,8 @@ class Session:
         self._seconds_for_configs = max(_SECONDS_FOR_CONFIGS, self._timeout * _SHARE_FOR_CONFIGS)
         self._deadline = time.monotonic() + self._timeout
         self._first_run_ended = self._deadline
-        self._seconds_for_the_range = self._timeout * _SHARE_FOR_THE_RANGE
+        at_least = min(_SECONDS_FOR_THE_RANGE, self._timeout * _LARGEST_SHARE_FOR_THE_RANGE)
+        self._seconds_for_the_range = max(at_least, self._timeout * _SHARE_FOR_THE_RANGE)
         self._deadline_for_the_range = self._deadline - self._timeout * _SHARE_KEPT_BACK
         self.hurried = False
 
