@@ -48,7 +48,7 @@ def draw_limits(kernels: Sequence[Surveyed], card_gb: float) -> Figure:
     for line, (group, ends) in enumerate(clean.items(), len(faulty)):
         axes.barh(line, max(ends), 0.7, color=BLUE if group.startswith(OURS) else GREEN)
         if early := [end for end in ends if end < 0.9 * max(ends)]:
-            remark = f"{len(early)} are not launched past {max(early):.2g} GB"
+            remark = f"{len(early)} {'are' if early[1:] else 'is'} not launched past {max(early):.2g} GB"
             axes.text(1.01, line, remark, va="center", size=8, transform=axes.get_yaxis_transform())
     axes.set_yticks(range(len(labels)), labels, size=8, parse_math=False)
     axes.set(xlim=(0, card_gb), ylim=(len(labels) - 0.4, -0.6), xlabel="GB that the case's tensors take")
