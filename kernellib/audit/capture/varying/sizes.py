@@ -149,7 +149,7 @@ class _Quotient(unknown.Unknown):
         return comparison(-1 if self._dividend < equal else int(self._dividend >= above), 0)
 
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(partial(partialmethod, _compare), _COMPARISONS)
-    __hash__ = unknown.Unknown.__hash__
+    __hash__ = unknown.refuse
 
     def __floor__(self) -> Any:
         return self._dividend // self._divisor
