@@ -14,6 +14,7 @@ from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import all_of
 from kernellib.audit.analysis.symbolic.rewrite import machine
 from kernellib.audit.analysis.symbolic.words import Word, cast, field
+from kernellib.audit.model.ranges.varying import Varying
 
 # A cell is one thread at one point, counted over all the stores to one storage. This many take some 50 ms.
 _MAX_CELLS = 1 << 20
@@ -31,6 +32,8 @@ def stored_elements(access: MemoryAccess, word: Word) -> list[Expr]:
 def outcome(stores: list[MemoryAccess]) -> tuple[bool, bytes | None]:
     """Whether these stores, which are all those to one storage, write every element; and its contents if known."""
     tensor = stores[0].tensor
+    if isinstance(tensor.storage.nbytes, Varying):
+        return False, None
     word, n_elements = element_word(tensor), tensor.storage.nbytes // tensor.itemsize
     plain = all(store.operation == "store" and store.tensor.dtype == tensor.dtype for store in stores)
     if word is None or not plain or n_elements > _MAX_CELLS or tensor.storage.nbytes % tensor.itemsize:

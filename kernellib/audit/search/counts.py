@@ -1,11 +1,12 @@
 """Covers the other values of a count that Python reads back to size its launches."""
 
 import contextlib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from kernellib.audit.model.cells import short_place
-from kernellib.audit.model.counts import END, NUMBER, WHICH, Count
+from kernellib.audit.model.counts import DRAWS, NUMBER, WHICH, Count, Draws
 from kernellib.audit.model.findings import Assumption, Gap
 from kernellib.audit.model.runs import Run
 from kernellib.audit.model.verdict import OF_ADDRESSES
@@ -16,9 +17,9 @@ _NOT_COVERED = (
     "The launches depend on random integers that Python reads here, and are not proved for all their values. "
     "Read a single count, or give exact values with torch.tensor."
 )
-_ASSUMED = (
-    "What Python reads here was tried at a sample and at both extremes. Its other values are proved at the largest "
-    "clean size, and taken to do no harm at the other sizes."
+_TRIED = "What Python reads here was tried at a sample and at both extremes, and is taken to do no harm between them."
+_PROVED_IN_TURN = (
+    "Each value of this count is proved with the others at their highest, and taken to do no harm when they are lower."
 )
 
 
@@ -28,56 +29,78 @@ class _NoProofError(Exception):
 
 def with_every_count(session: Session, first: Run) -> Run:
     """`first` has had one value of each count. Gives a run that shows a fault at another, or that stands for all."""
-    run, launches_differ = _at_the_ends(session, first, quick=False)
+    if not _is_open(first):
+        return first
     counts = first.ending.counts
-    if run is not first or not _is_open(first) or (first.outcome == "clean" and not launches_differ):
+    between = dict.fromkeys(number for it in counts if it.is_at_its_highest for number in _odd_values(it))
+    run, launches_differ = _on_other_draws(session, first, [*_ends(counts), *between], quick=False)
+    if run is not first:
         return run
-    if len(counts) == 1 and counts[0].values is not None:
-        run = _proved(session, first, counts[0], counts[0].values)
-    if run is first and first.outcome == "clean":
-        gap = Gap("", counts[0].where.file, counts[0].where.line, _NOT_COVERED, "three sets of the random integers")
+    # A proof has one unknown number, so a total and the maxima beside it take turns.
+    for count in counts if sum(not it.is_at_its_highest for it in counts) <= 1 else ():
+        run = _proved(session, first, count)
+        if run is first or run.outcome != "clean":
+            break
+    if run is not first:
+        return _assuming(run, counts if len(counts) > 1 else (), _PROVED_IN_TURN)
+    if first.outcome == "clean" and launches_differ:
+        gap = Gap("", counts[0].where.file, counts[0].where.line, _NOT_COVERED, "a few sets of the random integers")
         return replace(first, ending=replace(first.ending, gaps=(*first.ending.gaps, gap)))
-    return run
+    return _assuming(first, counts, _TRIED)
 
 
 def with_extreme_counts(session: Session, first: Run, also_configs: frozenset[str] | None) -> Run:
     """For the many sizes of a search, at which a proof for every count would take too long."""
-    run, launches_differ = _at_the_ends(session, first, quick=True, also_configs=also_configs)
-    if run is not first or not launches_differ or not first.launches:
-        return run
-    *earlier, last = first.launches
-    assumed = [Assumption(last.result.kernel, it.where.file, it.where.line, _ASSUMED) for it in first.ending.counts]
-    result = replace(last.result, assumptions=(*last.result.assumptions, *dict.fromkeys(assumed)))
-    return replace(first, launches=(*earlier, replace(last, result=result)))
+    if not _is_open(first):
+        return first
+    run, _ = _on_other_draws(session, first, _ends(first.ending.counts), quick=True, also_configs=also_configs)
+    return _assuming(first, first.ending.counts, _TRIED) if run is first else run
 
 
 def _is_open(run: Run) -> bool:
     return bool(run.ending.counts) and run.outcome in ("clean", "undecided") and not run.ending.final
 
 
-def _at_the_ends(session: Session, first: Run, **options: Any) -> tuple[Run, bool]:
+def _ends(counts: Sequence[Count]) -> list[Draws]:
+    sampled = [count for count in counts if count.is_sampled]
+    if not sampled:
+        return []
+    return ["low"] if all(count.is_at_its_highest for count in sampled) else ["high", "low"]
+
+
+def _odd_values(count: Count) -> list[int]:
+    """Both ends of a range are often multiples of the block, which hides a wrong rounding."""
+    values = count.values or range(0)
+    return [values[place] for place in (len(values) - 2, len(values) // 4 + 1) if 0 < place < len(values) - 1]
+
+
+def _on_other_draws(session: Session, first: Run, places: Iterable[Draws], **options: Any) -> tuple[Run, bool]:
     """A run that shows a fault or the end of the time, or else `first`; and whether the launches depend on a count."""
     launches_differ = False
-    for end in ("high", "low") if _is_open(first) and any(it.is_sampled for it in first.ending.counts) else ():
-        run = replace(session.run(first.sizes | {END: end}, **options), sizes=first.sizes)
+    for place in places:
+        run = replace(session.run(first.sizes | {DRAWS: place}, **options), sizes=first.sizes)
         # Equal indices are an input like any other, but a race that needs them is only an assumption.
         if any(it.severity == "fault" and it.kind in OF_ADDRESSES for it in run.findings):
-            note = f"In the input that shows the fault, every random integer is at its {end} end."
-            return _with_note(run, note), True
+            where = f"as near to {place:,} as its range allows" if isinstance(place, int) else f"at its {place} end"
+            return _with_note(run, f"In the input that shows the fault, every random integer is {where}."), True
         if run.ending.final:
             return replace(first, ending=run.ending), True
         launches_differ |= [it.fingerprint for it in run.launches] != [it.fingerprint for it in first.launches]
     return first, launches_differ
 
 
-def _proved(session: Session, first: Run, count: Count, values: range) -> Run:
-    sizes: dict[str, Any] = first.sizes | {WHICH: count}
+def _proved(session: Session, first: Run, count: Count) -> Run:
+    if (values := count.values) is None:
+        return first
+    others = {DRAWS: "high"} if len(first.ending.counts) > 1 else {}
+    sizes: dict[str, Any] = first.sizes | others | {WHICH: count}
     runs: dict[int, Run] = {}
 
     def run_at(number: int) -> Run:
         if number not in runs:
             runs[number] = session.run(sizes | {NUMBER: number}, quick=bool(runs))
-        if runs[number].ending.final or len(runs[number].ending.counts) != 1:
+        # Another value may lead Python to read a further count, which nothing would cover.
+        if runs[number].ending.final or len(runs[number].ending.counts) > len(first.ending.counts):
             raise _NoProofError
         return runs[number]
 
@@ -90,6 +113,9 @@ def _proved(session: Session, first: Run, count: Count, values: range) -> Run:
     if not faults:
         return first
     number, fault = min(faults, key=lambda it: it[0])
+    # These draws give that number to a maximum, a minimum or a single element.
+    if count.is_sampled and (confirmed := _on_other_draws(session, first, [number], quick=False)[0]) is not first:
+        return confirmed
     place = short_place(count.where.file, count.where.line)
     reason = f"This is a fault if some input makes the count at {place} equal to {number:,}: {fault.message}"
     gaps = (Gap(fault.kernel, fault.file, fault.line, reason), *first.ending.gaps)
@@ -107,6 +133,17 @@ def _for_all(first: Run, count: Count, values: range, runs: dict[int, Run]) -> R
     place = short_place(count.where.file, count.where.line)
     note = f"The proof covers every value from {values[0]:,} to {values[-1]:,} of the count that is read at {place}."
     return _with_note(replace(largest, sizes=first.sizes, launches=(*largest.launches, *others)), note)
+
+
+def _assuming(run: Run, counts: Iterable[Count], statement: str) -> Run:
+    if not run.launches or run.outcome == "fault":
+        return run
+    *earlier, last = run.launches
+    assumed = [
+        Assumption(last.result.kernel, it.where.file, it.where.line, statement) for it in counts if it.is_sampled
+    ]
+    result = replace(last.result, assumptions=tuple(dict.fromkeys([*last.result.assumptions, *assumed])))
+    return replace(run, launches=(*earlier, replace(last, result=result)))
 
 
 def _with_note(run: Run, note: str) -> Run:

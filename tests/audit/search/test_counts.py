@@ -1,5 +1,6 @@
 """Integers that a kernel or torch computes, and that Python reads back to size the next launch."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 import triton
@@ -141,3 +142,66 @@ def test_lengths_that_size_the_launches_are_not_clean_on_one_sample():
     report = audit.check(one_launch_for_each)
     assert report.verdict == "undecided"
     assert "not proved for all their values" in report.gaps[0].reason
+
+
+@triton.jit
+def read_pages(out, table, lengths, n_columns):
+    request, total = tl.program_id(0), 0
+    for column in range(tl.cdiv(tl.load(lengths + request), 16)):
+        total += tl.load(table + request * n_columns + column)
+    tl.store(out + request, total)
+
+
+def sized_by_the_longest(rounding=15, short_at=0, of_first=8, with_total=False):
+    lengths = torch.randint(16, 257, (8,), device="cuda").int()
+    longest = int(lengths[:of_first].max())
+    n_columns = (longest + rounding) // 16 - (longest == short_at)
+    table = torch.zeros(8, n_columns, dtype=torch.int32, device="cuda")
+    out = torch.empty(int(lengths.sum()) if with_total else 8, dtype=torch.int32, device="cuda")
+    read_pages[(8,)](out, table, lengths, n_columns)
+
+
+def test_a_maximum_is_proved_for_each_of_its_values():
+    report = audit.check(sized_by_the_longest)
+    report.assert_clean()
+    assert not report.assumptions
+    assert any("every value from 16 to 256" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("mistake", [{"rounding": 0}, {"rounding": 14}, {"short_at": 77}, {"of_first": 4}], ids=str)
+def test_a_mistake_that_the_highest_maximum_hides_is_not_clean(mistake):
+    verdict = audit.check(sized_by_the_longest, **mistake).verdict
+    assert verdict == "fault" or (verdict == "undecided" and "of_first" in mistake)
+
+
+def test_a_maximum_beside_another_count_is_proved_in_its_turn():
+    report = audit.check(sized_by_the_longest, with_total=True)
+    report.assert_clean()
+    assert ["others at their highest" in it.statement for it in report.assumptions] == [True, True]
+    assert audit.check(sized_by_the_longest, with_total=True, short_at=77).verdict == "fault"
+
+
+def test_a_count_that_changes_no_launch_in_three_samples_is_still_proved():
+    def case(short_at):
+        total = torch.randint(1, 100, (8,), device="cuda").sum().item()
+        fill[(1,)](torch.empty(64 - (total == short_at), device="cuda"), 64)
+
+    audit.check(case, short_at=0).assert_clean()
+    assert audit.check(case, short_at=123).verdict == "undecided"
+
+
+def test_the_longest_request_has_the_bounds_of_a_length_when_it_comes_from_offsets():
+    def case():
+        offsets = F.pad(torch.randint(1, 101, (8,), device="cuda").cumsum(0), (1, 0))
+        longest = offsets.diff().max().item()
+        fill[(triton.cdiv(longest, 64),)](torch.empty(100, device="cuda"), longest)
+
+    assert any("every value from 1 to 100" in note for note in audit.check(case).notes)
+
+
+def test_a_maximum_that_no_proof_follows_is_undecided():
+    def case():
+        longest = torch.randint(1, 1025, (8,), device="cuda").max().item()
+        fill[(16,)](torch.empty(round(longest * 1.5) - 10**3 * (longest == 700), device="cuda"), longest)
+
+    assert audit.check(case).verdict == "undecided"

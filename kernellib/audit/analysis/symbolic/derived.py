@@ -102,6 +102,12 @@ def settled(values: Derivation) -> int | None:
     return total
 
 
+def bounds_of(values: Derivation, length: int) -> tuple[int, int]:
+    """These bound the first `length` elements. Terms cancel here, as in the differences of a running sum."""
+    value = Elements(()).at(values, symbol("position", 0, length - 1).expr if length > 1 else ZERO)
+    return value.low, value.high
+
+
 def _settled_sum(sums: RunningSum, length: int) -> int | None:
     """Halves the positions until the bounds show that the term is constant on each piece."""
     total, pending = 0, [range(length)]

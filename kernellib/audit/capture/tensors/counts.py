@@ -1,13 +1,13 @@
 """Notes the integers that Python reads back, and lets the auditor choose one of them in a later call of the case."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from kernellib.audit.capture.frames import user_line
 from kernellib.audit.capture.tensors import contents, derivations
-from kernellib.audit.model.counts import END, NUMBER, WHICH, Count, End
+from kernellib.audit.model.counts import DRAWS, NUMBER, WHICH, Count, Draws
 from kernellib.audit.model.derivations import Derivation
 from kernellib.audit.model.ranges.varying import Varying
 
@@ -16,7 +16,7 @@ from kernellib.audit.model.ranges.varying import Varying
 class _Call:
     which: Count | None = None
     number: Any = None
-    end: End | None = None
+    draws: Draws | None = None
     # By the version of the storage and the place in it.
     read: dict[object, Count] = field(default_factory=dict)
     chosen: object = None
@@ -32,8 +32,8 @@ _most_read: list[Count] = []
 def begin_call(sizes: dict[str, Any]) -> dict[str, Any]:
     """Returns the sizes that are the case's own."""
     global _call
-    _call = _Call(sizes.get(WHICH), sizes.get(NUMBER), sizes.get(END))
-    return {name: size for name, size in sizes.items() if name not in (WHICH, NUMBER, END)}
+    _call = _Call(sizes.get(WHICH), sizes.get(NUMBER), sizes.get(DRAWS))
+    return {name: size for name, size in sizes.items() if name not in (WHICH, NUMBER, DRAWS)}
 
 
 def take_read() -> tuple[Count, ...]:
@@ -43,8 +43,8 @@ def take_read() -> tuple[Count, ...]:
     return found
 
 
-def end_of_draws() -> End | None:
-    return _call.end
+def place_of_draws() -> Draws | None:
+    return _call.draws
 
 
 def relation() -> tuple[Derivation, Any] | None:
@@ -62,12 +62,10 @@ def note(tensor: torch.Tensor, sample: torch.Tensor | None) -> object:
         if sample is None:
             return None
         count = Count(user_line(), None, is_sampled=True)
-    elif sample is not None and int(sample) == bounds.high:
-        # As for `lengths.max()`, the sample gives the worst case.
-        return None
     else:
         key = (contents.state_of(tensor).version, tensor.storage_offset(), tensor.dtype)
-        count = Count(user_line(), range(bounds.low, bounds.high + 1, bounds.step), sample is not None)
+        values = range(bounds.low, bounds.high + 1, bounds.step)
+        count = Count(user_line(), values, sample is not None, sample is not None and int(sample) == bounds.high)
     _call.read.setdefault(key or count, count)
     if len(_call.read) > len(_most_read):
         _most_read[:] = _call.read.values()
@@ -79,6 +77,6 @@ def chosen_number(tensor: torch.Tensor, sample: torch.Tensor | None) -> Any:
     key, which = note(tensor, sample), _call.which
     if key is None or which is None:
         return None
-    if _call.chosen is None and replace(_call.read[key], is_sampled=which.is_sampled) == which:
+    if _call.chosen is None and _call.read[key] == which:
         _call.chosen, _call.derivation = key, derivations.of_element(tensor)
     return _call.number if key == _call.chosen else None

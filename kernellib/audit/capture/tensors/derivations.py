@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from kernellib.audit.analysis.symbolic.derived import settled
+from kernellib.audit.analysis.symbolic.derived import bounds_of, settled
 from kernellib.audit.analysis.symbolic.expression import expression_pool
 from kernellib.audit.capture.recording import RandomInput
 from kernellib.audit.capture.tensors import contents, layouts
 from kernellib.audit.capture.tensors.bounds import BOOLEAN, Bounds, constant
 from kernellib.audit.capture.tensors.derivation_rules import ARITHMETIC, CASTS, RULES, Elements, truth
-from kernellib.audit.model.derivations import Derivation, Draw, draws_in
+from kernellib.audit.model.derivations import Derivation, Draw, Operation, draws_in
 from kernellib.audit.model.ranges.varying import Varying
 from kernellib.audit.model.records import Launch
 
@@ -26,6 +26,16 @@ _MOST_OPERATIONS = 300
 _OVERWRITES = ("copy", "fill")
 # These operands choose elements, and keep their own types.
 _SELECTORS = {"where": 0, "masked_fill": 1, "gather": 2, "index_select": 2, "index": 1, "index_put": 1}
+# With each reduction, the operation that holds an element within its result.
+_EXTREMES: dict[str, Operation] = {"max": "min", "amax": "min", "min": "max", "amin": "max"}
+
+
+class _Limit(NamedTuple):
+    """A number is the largest or smallest of the first `length` of `values`, so clamping them to it changes none."""
+
+    values: Derivation
+    length: int
+    clamp: Operation
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +45,7 @@ class _Source:
     length: int
     bounds: Bounds
     random_inputs: frozenset[RandomInput]
+    limit: _Limit | None = None
 
 
 class _Entry(NamedTuple):
@@ -50,8 +61,10 @@ def follow(op: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], r
     """Calls `run`, which runs the operator, and notes what its result is made of."""
     leaves = tree_leaves((args, kwargs))
     tensors = [it for it in leaves if isinstance(it, torch.Tensor)]
-    if name not in RULES or not all(map(_can_follow, tensors)) or all(map(_is_exact, tensors)):
+    if name not in (*RULES, *_EXTREMES) or not all(map(_can_follow, tensors)) or all(map(_is_exact, tensors)):
         return run()
+    if name in _EXTREMES:
+        return _follow_extreme(tensors[0], _EXTREMES[name], run()) if len(tensors) == 1 else run()
     if not all(_is_integer(it, name) for it in leaves if isinstance(it, int | float | complex | torch.SymInt)):
         return run()
     if name in ("index", "index_put") and any(it is not None and it.dtype == torch.uint8 for it in args[1]):
@@ -72,6 +85,32 @@ def follow(op: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], r
         if values is not None:
             _store(result, truth(values) if name in CASTS and result.dtype == torch.bool else values, before)
     return result
+
+
+def _follow_extreme(operand: torch.Tensor, clamp: Operation, result: Any) -> Any:
+    """The maximum or minimum of a whole tensor is a draw of its own, which bounds that tensor's elements."""
+    if not isinstance(result, torch.Tensor) or result.numel() != 1 or _is_exact(result):
+        return result
+    state, limit = contents.state_of(result), _Limit(_operand(operand).values, operand.numel(), clamp)
+    with expression_pool():
+        low, high = bounds_of(_with_loose_draws(limit.values), limit.length)
+    if state.bounds is not None and (low > state.bounds.low or high < state.bounds.high):
+        state.bounds = Bounds(max(low, state.bounds.low), min(high, state.bounds.high))
+    if state.bounds is not None and not state.bounds.constant:
+        # Some element must equal it, which a counterexample could ignore.
+        source = _Source(1, state.bounds.loosened(), state.random_inputs, limit)
+        _store(result, Derivation("draw", data=source), None)
+    return result
+
+
+def _limited(values: Derivation, source: _Source) -> Derivation:
+    assert source.limit is not None
+    if values != source.limit.values:
+        return replace(values, args=tuple(_limited(argument, source) for argument in values.args))
+    extreme, length = layouts.at(Derivation("draw", data=source), layouts.number(0)), source.limit.length
+    clamped = layouts.apply(source.limit.clamp, values, extreme)
+    is_whole = values.op == "draw" and values.data.length == length
+    return clamped if is_whole else layouts.joined(clamped, length, layouts.shifted(values, length))
 
 
 def _is_integer(number: Any, name: str) -> bool:
@@ -186,10 +225,13 @@ def settled_value(tensor: torch.Tensor) -> int | None:
     entry = _entries.get(tensor.untyped_storage())
     if entry is None or entry.values.op == "draw" or (values := of_element(tensor)) is None:
         return None
-    sources: list[_Source] = draws_in([values])
-    values = values.with_draws(lambda it: Draw(sources.index(it), it.length, it.bounds.low, it.bounds.high))
     with expression_pool():
-        return settled(values)
+        return settled(_with_loose_draws(values))
+
+
+def _with_loose_draws(values: Derivation) -> Derivation:
+    sources: list[_Source] = draws_in([values])
+    return values.with_draws(lambda it: Draw(sources.index(it), it.length, it.bounds.low, it.bounds.high))
 
 
 def added_to(
@@ -207,6 +249,9 @@ def added_to(
         for storage, tensor in views
         if _can_follow(tensor) and storage.nbytes and storage.contents is None and n_types[storage.address] == 1
     }
+    for source in draws_in([*found.values(), *(count[:1] if count else ())]):
+        if source.limit is not None:
+            found = {address: _limited(values, source) for address, values in found.items()}
     varying = [it for it in found.values() if it.op != "number"]
     if count is not None and set(draws_in(varying)).isdisjoint(draws_in(count[:1])):
         count = None

@@ -10,8 +10,9 @@ _DRAWS_UNIFORMLY = {"randint", "randint_like", "random"}
 
 def move_to_extremes(operator: str, sample: torch.Tensor, bounds: Bounds) -> None:
     """Python may size a buffer by the largest value, and a counterexample is most often at one end of the range."""
-    if operator in _DRAWS_UNIFORMLY and (end := counts.end_of_draws()):
-        sample.fill_(bounds.high if end == "high" else bounds.low)
+    if operator in _DRAWS_UNIFORMLY and (place := counts.place_of_draws()) is not None:
+        wanted = place if isinstance(place, int) else {"low": bounds.low, "high": bounds.high}[place]
+        sample.fill_(min(max(wanted, bounds.low), bounds.high))
     elif operator in _DRAWS_UNIFORMLY:
         sample[(0,) * sample.dim()], sample[(-1,) * sample.dim()] = bounds.low, bounds.high
     elif operator in ("randperm", "topk") and bounds.attained:
