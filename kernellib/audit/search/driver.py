@@ -10,7 +10,7 @@ from typing import Any
 from kernellib.audit.model.errors import UsageError
 from kernellib.audit.model.ranges.proofs import RangeProof
 from kernellib.audit.model.results import Search
-from kernellib.audit.model.runs import Run
+from kernellib.audit.model.runs import SOME_CONFIGS_ONLY, Run
 from kernellib.audit.model.sizes import ranged_size, spell_all
 from kernellib.audit.runner.session import Session
 from kernellib.audit.search.autotuning import failing_configs, key_sizes
@@ -69,9 +69,8 @@ def run_case(
     driver = _Driver(session, sizes, name, memory_bytes, () if required is None else (required,), progress)
     with contextlib.suppress(_WorkerEndedError):
         driver.limit_to_memory()
-        driver.search_every_config(each_kernel)
-        while not driver.prove_the_range():
-            driver.search_every_config(each_kernel)
+        driver.search_and_prove(each_kernel)
+        driver.add_unproved_configs(each_kernel)
         driver.prove_every_count()
     return driver.result(complete_runs_only=True)
 
@@ -93,7 +92,7 @@ class _Driver:
         self._range: range = sizes[name]
         self._runs: dict[int, Run] = {}
         self._run_in_full_at: set[int] = set()
-        # False while the search goes ahead with the first autotune configuration.
+        # False while the search goes ahead with the first autotune configuration, except at the key sizes.
         self._adds_configs = False
         # The configurations that are known to fail, and for each size those that were known when it was run.
         self._failing_configs: frozenset[str] = frozenset()
@@ -109,6 +108,9 @@ class _Driver:
             or any(size <= required for required in self._required)
             or run.ending.final
         }
+        if self._proof.is_whole:
+            proved = self._below_the_first_fault()
+            runs |= {size: _for_every_config(run) for size, run in runs.items() if size in proved}
         unproved = [size for size, run in runs.items() if run.left_out_configs and run.outcome == "clean"]
         if complete_runs_only and unproved:
             runs = {size: run for size, run in runs.items() if size not in unproved}
@@ -132,7 +134,29 @@ class _Driver:
             last = last_fitting_place(len(self._range), peak_bytes, self._memory_bytes)
             self._range = self._range[: max([last, *map(self._range.index, self._required)]) + 1]
 
-    def search_every_config(self, each_kernel: bool) -> None:
+    def search_and_prove(self, each_kernel: bool) -> None:
+        """The attempt at a proof may find a fault below the first that was known, which is then searched for."""
+        proof = None
+        while proof is None:
+            self._proof = RangeProof()
+            self._search_every_config(each_kernel)
+            proof = self._whole_range.prove(self._below_the_first_fault())
+        self._proof = proof
+
+    def add_unproved_configs(self, each_kernel: bool) -> None:
+        """A proof covers every configuration. Where there is none, they are audited size by size."""
+        needed = self._range if each_kernel else self._below_the_first_fault()
+        if self._proof.is_whole and needed == self._below_the_first_fault():
+            return
+        if any(run.left_out_configs for run in self._runs.values()):
+            self._adds_configs = True
+            self.search_and_prove(each_kernel)
+
+    def _below_the_first_fault(self) -> range:
+        failing = [size for size, run in self._runs.items() if run.faulty_kernels and size in self._range]
+        return self._range[: self._range.index(min(failing))] if failing else self._range
+
+    def _search_every_config(self, each_kernel: bool) -> None:
         def unfinished() -> list[int]:
             sizes = (*key_sizes(self.result().runs, self._name, each_kernel), *self._required)
             return [size for size in sizes if size in self._runs and self._runs[size].left_out_configs]
@@ -140,19 +164,11 @@ class _Driver:
         search_once = self._search_each_kernel if each_kernel else self._search_whole_case
         search_once()
         # Another configuration may fail at a smaller size, which is then searched for and moves the key sizes.
-        while any(run.left_out_configs for run in self._runs.values()) and (unfinished() or not self._adds_configs):
-            self._adds_configs = True
+        while unfinished() or not failing_configs(self.result().runs) <= self._failing_configs:
             for size in unfinished():
                 self._run_at(size, every_config=True)
             self._failing_configs |= failing_configs(self.result().runs)
             search_once()
-
-    def prove_the_range(self) -> bool:
-        """Returns False if the attempt has found a fault below the first that was known."""
-        failing = [size for size, run in self._runs.items() if run.faulty_kernels and size in self._range]
-        proof = self._whole_range.prove(self._range[: self._range.index(min(failing))] if failing else self._range)
-        self._proof = proof or RangeProof()
-        return proof is not None
 
     def prove_every_count(self) -> None:
         """At the largest clean size, since each proof takes as long as that of a range."""
@@ -232,6 +248,12 @@ class _Driver:
             self._runs[size] = full
         if full.ending.final:
             raise _WorkerEndedError
+
+
+def _for_every_config(run: Run) -> Run:
+    """The proof of its part has covered the configurations that it left out."""
+    notes = tuple(note for note in run.ending.notes if note != SOME_CONFIGS_ONLY)
+    return replace(run, ending=replace(run.ending, notes=notes))
 
 
 def _with_faults_of(earlier: Run | None, run: Run) -> Run:

@@ -31,11 +31,15 @@ class WholeRange:
         self._proofs: list[PartProof] = []
         # The larger sizes that the host code treats as it does no other.
         self._alone: set[int] = set()
+        # Why the attempt on each range has ended, since a second attempt would end in the same way.
+        self._gaps: dict[range, Gap] = {}
 
     def prove(self, searched: range) -> RangeProof | None:
         """None if a fault has turned up among these sizes, so that the search must go on below it."""
         if all(map(self._is_settled, searched)):
             return RangeProof()
+        if searched in self._gaps:
+            return RangeProof(gap=self._gaps[searched])
         singles: list[Part] = []
         while (checks := self._checks_left(searched)) and checks >= self._asked.intersection(OF_ADDRESSES):
             try:
@@ -51,6 +55,7 @@ class WholeRange:
             if any(run.faulty_kernels for tried, run in self._runs.items() if tried in searched):
                 return None
             if gap is not None:
+                self._gaps[searched] = gap
                 return RangeProof(gap=gap)
         return RangeProof()
 

@@ -149,15 +149,18 @@ def late_fault(n, longest=1000):
 
 def test_a_search_without_time_to_spare_still_finds_another_configurations_limit(monkeypatch):
     monkeypatch.setattr(Session, "has_time_for_configs", lambda session: False)
+    monkeypatch.setattr(Session, "has_time_for_the_range", lambda session: False)
     assert audit.check(late_fault, n=range(960, 1020)).first_failing == {"n": 1001}
     report = audit.check(late_fault, n=range(980, 993))
     assert report.search.tried == {991: "clean", 992: "clean"}
     assert "They do not count as tried" in report.notes[0]
 
 
-def test_a_search_with_time_to_spare_audits_every_configuration_at_every_size():
+@pytest.mark.parametrize("lacking", ["has_time_for_configs", "has_time_for_the_range"])
+def test_every_configuration_is_covered_by_the_proof_or_else_size_by_size(monkeypatch, lacking):
+    monkeypatch.setattr(Session, lacking, lambda session: False)
     report = audit.check(late_fault, n=range(990, 1000))
-    assert (len(report.search.tried), report.verdict, report.notes) == (10, "clean", ())
+    assert (len(report.search.tried), report.verdict, report.notes, report.search.proved) == (10, "clean", (), True)
 
 
 def test_running_out_of_time_is_undecided_and_names_the_option():
