@@ -149,6 +149,16 @@ def second_configuration(n, wrong):
     mark_last[(1,)](empty(n), n, (2999 - sum_of_remainders(n)) // 2999 * wrong)
 
 
+@triton.jit
+def fill_with_a_key(out, n, KEY: tl.constexpr):
+    i = tl.program_id(0) * 128 + tl.arange(0, 128)
+    tl.store(out + i, 1.0, mask=i < n)
+
+
+def unused_constant(n, wrong):
+    fill_with_a_key[lambda named: (named["KEY"],)](empty(n), n + wrong * is_rare(n), KEY=triton.cdiv(n, 128))
+
+
 def narrow_square(n, wrong):
     diagonal[(n,)](empty(n, n), n)
 
@@ -190,7 +200,7 @@ def float_window(n, wrong):
 RARELY_WRONG = [
     *(doubling_block, forward_and_backward, cached_grid, random_slots, places_in_order),
     *(racing_programs, unwritten_tail, rows_as_long_as_the_size, second_configuration),
-    *(listed_offsets, converting, telling_types_apart, share_of_a_wave),
+    *(listed_offsets, converting, telling_types_apart, share_of_a_wave, unused_constant),
 ]
 OPAQUE = [looked_up, swallowing_errors, swallowing_everything, comparing_floats, float_window]
 CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square)}

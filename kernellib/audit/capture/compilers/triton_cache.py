@@ -1,7 +1,8 @@
 """Keeps compiled Triton kernels on disk, from one audit to the next.
 
 Triton's own key is not enough for that. It omits the kernel's file, and constants that the kernel reads from a closure
-or as an attribute of a module. So the front end runs every time, and the key includes its output, with line numbers.
+or as an attribute of a module. So the front end runs every time, and its output, with line numbers, takes the place
+of the source in the key. An argument that leaves no trace there, such as an autotuner's key, then costs no compilation.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import threading
 import uuid
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import triton
@@ -39,13 +41,15 @@ def install() -> None:
     patches.replace(triton.runtime.cache, "triton_key", lambda: version)
 
     def key(source: Any, backend: Any, options: Any, env_vars: dict[str, str]) -> str:
-        usual = f"{real_key(source, backend, options, env_vars=env_vars)} {triton_driver.LLVM_FLAGS}"
+        def usual(described: Any) -> str:
+            return f"{real_key(described, backend, options, env_vars=env_vars)} {triton_driver.LLVM_FLAGS}"
+
         is_overridden = triton.knobs.compilation.override or getattr(options, "ir_override", None)
         if is_overridden or triton.knobs.runtime.add_stages_inspection_hook or _back_end() != unpatched:
             # The result depends on a file or a function that no key can describe.
-            return f"{usual} {uuid.uuid4()}"
+            return f"{usual(source)} {uuid.uuid4()}"
         if not isinstance(source, compiler.ASTSource):
-            return usual
+            return usual(source)
         latest.context = context = ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)
@@ -53,7 +57,7 @@ def install() -> None:
         latest.module = type(source).make_ir(source, backend.target, options, functions, modules, context)
         # If the kernel is not in the cache, Triton goes on from here, and does not run the front end again.
         source.make_ir = lambda *arguments: latest.module
-        return f"{usual} {latest.module}"
+        return f"{usual(SimpleNamespace(hash=lambda: source.language))} {source.name} {latest.module}"
 
     patches.replace(compiler, "get_cache_key", key)
     patches.replace(compiler, "get_cache_manager", _Cache)

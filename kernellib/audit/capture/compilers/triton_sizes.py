@@ -1,5 +1,6 @@
 """Passes a size that stands for a part of a range through Triton, which takes only real integers."""
 
+import ast
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -42,12 +43,20 @@ def _run(run: Callable[..., Any], kernel: Any, *args: Any, grid: Any, **kwargs: 
     def lower(parameter: Any, value: Any) -> Any:
         # A hook gets the arguments as Triton has them, and may do anything with them.
         needs_value = parameter is None or parameter.is_constexpr or kernel.pre_run_hooks
+        if needs_value and isinstance(value, Varying) and _is_unused(kernel, parameter):
+            return Example.of(value)
         return _each(lambda it: _lowered(it, None if needs_value else parameter), value)
 
     by_name = {parameter.name: parameter for parameter in kernel.params}
     args = (*map(lower, kernel.params, args), *args[len(kernel.params) :])
     kwargs = {name: lower(by_name.get(name), value) for name, value in kwargs.items()}
     return run(kernel, *args, grid=find_grid if callable(grid) else grid, **kwargs)
+
+
+def _is_unused(kernel: Any, parameter: Any) -> bool:
+    """A `constexpr` may be there only to key an autotuner, and then every value of it compiles to the same code."""
+    names = (node.id for node in ast.walk(kernel.parse()) if isinstance(node, ast.Name))
+    return parameter is not None and not kernel.pre_run_hooks and parameter.name not in names
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
