@@ -205,3 +205,12 @@ def test_a_maximum_that_no_proof_follows_is_undecided():
         fill[(16,)](torch.empty(round(longest * 1.5) - 10**3 * (longest == 700), device="cuda"), longest)
 
     assert audit.check(case).verdict == "undecided"
+
+
+@pytest.mark.parametrize(("capacity", "verdict"), [(48, "fault"), (64, "undecided")])
+def test_a_shape_that_random_values_decide_is_not_clean_on_one_sample(capacity, verdict):
+    def case():
+        chosen = (torch.randint(8, (64,), device="cuda") == 7).nonzero()
+        fill[(1,)](torch.empty(capacity, device="cuda"), len(chosen))
+
+    assert audit.check(case).verdict == verdict

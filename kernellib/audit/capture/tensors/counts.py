@@ -66,10 +66,20 @@ def note(tensor: torch.Tensor, sample: torch.Tensor | None) -> object:
         key = (contents.state_of(tensor).version, tensor.storage_offset(), tensor.dtype)
         values = range(bounds.low, bounds.high + 1, bounds.step)
         count = Count(user_line(), values, sample is not None, sample is not None and int(sample) == bounds.high)
-    _call.read.setdefault(key or count, count)
+    _add(key or count, count)
+    return key
+
+
+def note_a_shape() -> None:
+    """A result's shape depends on the sample, as that of `nonzero` does."""
+    count = Count(user_line(), None, is_sampled=True)
+    _add(count, count)
+
+
+def _add(key: object, count: Count) -> None:
+    _call.read.setdefault(key, count)
     if len(_call.read) > len(_most_read):
         _most_read[:] = _call.read.values()
-    return key
 
 
 def chosen_number(tensor: torch.Tensor, sample: torch.Tensor | None) -> Any:

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from kernellib.audit.capture import patches, unknown
 from kernellib.audit.capture.tensors import contents, dlpack, escapes, host_reads
 from kernellib.audit.capture.torch import autocast, library, operators
-from kernellib.audit.capture.torch.operators import CPU, GPU
+from kernellib.audit.capture.torch.calls import CPU, GPU
 
 CUDA = torch.device("cuda", 0)
 Tensor = torch.Tensor
