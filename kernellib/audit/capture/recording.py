@@ -1,9 +1,9 @@
 """One run of a case: where its launches go, and what could not be followed."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -38,6 +38,14 @@ class RandomInput:
 
 
 @dataclass(frozen=True)
+class Winners:
+    """The configurations that may still be an autotuner's choice for one value of its key."""
+
+    tuning_key: Hashable
+    configs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Branch:
     """A truth test on an unknown value, and the answer that it was given."""
 
@@ -48,6 +56,8 @@ class Branch:
     check: Check | None
     # The answer for the sample of the random inputs, if the value depends on nothing else.
     for_the_sample: bool | None
+    # Set if the test is the auditor's own, to halve the configurations that may have won.
+    winners: Winners | None = None
 
     @property
     def fails_a_check(self) -> bool:
@@ -133,7 +143,20 @@ class Recording:
 
     def choose(self, check: Check | None = None, for_the_sample: bool | None = None) -> bool:
         """Answer a truth test on an unknown value. The runner calls the case again for the other answer."""
-        check, place = check or bytecode.check_at(user_frame()), len(self.branches)
+        return self._branch(check or bytecode.check_at(user_frame()), for_the_sample)
+
+    def choose_winner(self, tuning_key: Hashable, configs: tuple[str, ...]) -> str:
+        """An autotuner keeps its choice for a key, so one call of the case always gets the same one."""
+        for branch in self.branches:
+            if branch.winners is not None and branch.winners.tuning_key == tuning_key:
+                configs = branch.winners.configs
+        while (half := len(configs) // 2) > 0:
+            configs = configs[:half] if self._branch(None, None) else configs[half:]
+            self.branches[-1] = replace(self.branches[-1], winners=Winners(tuning_key, configs))
+        return configs[0]
+
+    def _branch(self, check: Check | None, for_the_sample: bool | None) -> bool:
+        place = len(self.branches)
         if self.planned is None:
             self.gap("Python tests a value that only a real run could give, in code that cannot be run both ways.")
             self.was_stopped = True

@@ -37,15 +37,19 @@ class BothWays:
             self._report(audited)
         elif len(run.branches) >= len(run.planned):
             # The launches before that point are those of an earlier call.
-            self._waiting.append((tuple(run.branches), audited))
+            winner = next((it.winners.configs[0] for it in reversed(run.branches) if it.winners), None)
+            self._waiting.append((tuple(run.branches), replace(audited, config=audited.config or winner)))
 
     def call(self, case: Callable[[], object]) -> None:
         """Raises the case's error if no unknown value is to blame for it."""
         paths: list[_Path] = []
         plans: list[Branches] = [()]
+        tuned_before = self._run.autotune_candidates
         try:
             while plans and len(paths) < MOST_RUNS:
                 plan = plans.pop()
+                # Each call must time the configurations again, since that changes what a kernel reads and writes.
+                self._run.autotune_candidates = dict(tuned_before)
                 path = self._follow(case, plan)
                 paths.append(path)
                 if path.error is not None and _holds_for_the_sample(path.branches):
@@ -121,7 +125,9 @@ class BothWays:
                 return False
             ways = [_answers(way) for way, place in faults if place == _place(fault)]
             on_every_path = all(any(_answers(path.branches)[: len(way)] == way for way in ways) for path in paths)
-            return _holds_for_the_sample(branches) or (complete and on_every_path)
+            # Any configuration can win. But tensors hold what any of them wrote, which may not fit this winner.
+            tests = [it for it in branches if it.winners is None or _depends_on_contents(fault)]
+            return _holds_for_the_sample(tests) or (complete and on_every_path)
 
         for branches, audited in waiting:
             result = audited.result
@@ -143,7 +149,11 @@ def _other_way(branches: Branches) -> Branches:
     return (*branches[:-1], replace(branches[-1], answer=not branches[-1].answer))
 
 
-def _holds_for_the_sample(branches: Branches) -> bool:
+def _depends_on_contents(fault: Finding) -> bool:
+    return fault.kind == "uninitialised" or bool(fault.witness and fault.witness.loaded)
+
+
+def _holds_for_the_sample(branches: Sequence[Branch]) -> bool:
     return all(branch.answer == branch.for_the_sample for branch in branches)
 
 
@@ -174,12 +184,13 @@ def _ends_at_its_check(path: _Path, plan: Branches) -> bool:
 
 
 def _as_gap(fault: Finding, branches: Branches) -> Gap:
-    test = next((it for it in reversed(branches) if it.check is None or it.fails_a_check), branches[-1]).where
-    reason = (
-        f"This is a fault if the test at {short_place(test.file, test.line)} goes one way, "
-        f"which only a real run could tell: {fault.message}"
-    )
-    return Gap(fault.kernel, fault.file, fault.line, reason)
+    test = next((it for it in reversed(branches) if it.check is None or it.fails_a_check), branches[-1])
+    place = short_place(test.where.file, test.where.line)
+    if test.winners is None:
+        reason = f"This is a fault if the test at {place} goes one way, which only a real run could tell: "
+    else:
+        reason = f"This may be a fault for one of the autotuner's choices, which Python reads at {place}: "
+    return Gap(fault.kernel, fault.file, fault.line, reason + fault.message)
 
 
 @contextlib.contextmanager

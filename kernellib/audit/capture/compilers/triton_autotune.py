@@ -2,10 +2,8 @@
 
 import ast
 import contextlib
-import copy
 import math
 import os
-import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,8 +15,9 @@ from typing import Any
 import triton.compiler
 from triton.runtime.autotuner import Autotuner, Config
 
-from kernellib.audit.capture import frames, patches, recording
+from kernellib.audit.capture import patches, recording
 from kernellib.audit.capture.compilers import triton_sizes
+from kernellib.audit.capture.compilers.triton_winner import AnyWinner
 from kernellib.audit.capture.launching import Effects
 from kernellib.audit.capture.tensors import memory
 from kernellib.audit.model.findings import Write
@@ -41,6 +40,9 @@ class Tuning:
     config: str | None = None
     winner: str | None = None
     compile_only: bool = False
+    key: tuple[Any, ...] = ()
+    # The configurations that compile and fit the card, by name.
+    timed: dict[str, Config] = field(default_factory=dict)
     # A real autotuner times the configurations only when it first meets a key.
     is_new_key: bool = False
     n_discarded: int = 0
@@ -52,24 +54,6 @@ class Tuning:
         default_factory=lambda: ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
     )
     compiled: dict[str, Future[Any]] = field(default_factory=dict)
-
-
-class _AnyWinner(Config):
-    """An autotuner's `best_config`. It may be printed, but on a GPU it may be any other configuration."""
-
-    def __getattribute__(self, name: str) -> Any:
-        if not name.startswith("__") and not frames.is_machinery(sys._getframe(1).f_code.co_filename):
-            run, line = recording.current(), frames.user_line()
-            on_launch = run.on_launch
-
-            def on_the_next_launch(captured: recording.Captured) -> Any:
-                run.on_launch = on_launch
-                reason = "Python reads the autotuner's choice here, so the launches that follow are only a sample."
-                run.gap(reason, line, covered="the launches that follow if the first configuration wins")
-                return on_launch(captured)
-
-            run.on_launch = on_the_next_launch
-        return super().__getattribute__(name)
 
 
 _tuning: ContextVar[Tuning | None] = ContextVar("tuning", default=None)
@@ -113,9 +97,8 @@ def _run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.audited_keys = tuner.cache.keys() - chosen_by_the_user
         with memory.unmocked():
             _apply_any_of(tuning.deferred_writes)
-    if recording.current().all_configs and len(tuning.deferred_writes) > 1:
-        tuner.best_config = copy.copy(tuner.best_config)
-        tuner.best_config.__class__ = _AnyWinner
+    if len(tuning.timed) > 1:
+        tuner.best_config = AnyWinner(tuning.key, tuning.timed)
         tuner.cache.update(dict.fromkeys(tuner.audited_keys, tuner.best_config))
     if tuning.n_discarded > 0:
         recording.current().note(
@@ -170,7 +153,7 @@ def _prune(tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
     # Triton prunes once for each key. A later call with that key gets the winner, even if it would now be pruned.
     dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
     key = (tuner, *(named.get(name) for name in tuner.keys), *dtypes)
-    tuning.is_new_key = key not in run.autotune_candidates
+    tuning.key, tuning.is_new_key = key, key not in run.autotune_candidates
     if tuning.is_new_key:
         run.autotune_candidates[key] = _real_prune(tuner, kwargs)
     configs = run.autotune_candidates[key]
@@ -200,8 +183,9 @@ def _bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         _launch_once(tuner, args, config, kwargs)
     if times[0] == math.inf:
         tuning.n_discarded += 1
-    elif tuning.winner is None:
-        tuning.winner = str(config)
+    else:
+        tuning.timed[str(config)] = config
+        tuning.winner = tuning.winner or str(config)
     tuning.config, tuning.compile_only = tuning.winner, False
     return times
 

@@ -1,6 +1,7 @@
 """Every configuration that a real autotuner would run is audited, and no other."""
 
 import ast
+import copy
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -103,25 +104,88 @@ def test_later_kernels_see_what_any_configuration_may_have_written(run_all_confi
     assert run_all_configs(lambda: gathered(launch(tuned(32, 64), 64), 33), None).outcome != "clean"
 
 
-def test_launches_that_depend_on_the_winner_are_not_called_clean(run_all_configs):
-    def case(then):
-        kernel = tuned(32, 64)
-        launch(kernel, 64)
-        then(kernel.best_config)
-
-    run_all_configs(lambda: case(print))
-    run = run_all_configs(lambda: case(lambda best: gathered(torch.tensor([best.kwargs["BLOCK"]]).cuda(), 33)), None)
-    assert run.outcome != "clean"
+def won(*blocks):
+    kernel = tuned(*blocks)
+    launch(kernel, 128)
+    return kernel
 
 
-def test_the_winner_in_the_autotuners_cache_is_no_more_certain(run_all_configs):
+BLOCK_OF_THE_WINNER = {
+    "field": lambda kernel: kernel.best_config.kwargs["BLOCK"],
+    "method": lambda kernel: kernel.best_config.all_kwargs()["BLOCK"],
+    "cache": lambda kernel: next(iter(kernel.cache.values())).kwargs["BLOCK"],
+    "vars": lambda kernel: vars(kernel.best_config)["kwargs"]["BLOCK"],
+    "copy": lambda kernel: copy.deepcopy(kernel.best_config).kwargs["BLOCK"],
+    "equality": lambda kernel: kernel.configs[kernel.configs.index(kernel.best_config)].kwargs["BLOCK"],
+    "hash": lambda kernel: {it: it.kwargs["BLOCK"] for it in kernel.configs}[kernel.best_config],
+}
+
+
+@pytest.mark.parametrize("read", BLOCK_OF_THE_WINNER.values(), ids=BLOCK_OF_THE_WINNER)
+def test_launches_that_depend_on_the_winner_are_audited_for_each(run_all_configs, read):
+    def case(n):
+        fill[(1,)](torch.empty(n, dtype=torch.int32, device="cuda"), n, BLOCK=read(won(16, 64, 32)))
+
+    run_all_configs(lambda: case(64))
+    run = run_all_configs(lambda: case(32), "fault")
+    assert [run.config_of(it).split(",")[0] for it in run.findings] == ["BLOCK: 64"]
+
+
+def test_a_launch_that_only_another_winner_makes_is_audited(run_all_configs):
     def case():
-        kernel = tuned(32, 64)
-        launch(kernel, 64)
-        (best,) = kernel.cache.values()
-        gathered(torch.tensor([best.kwargs["BLOCK"]]).cuda(), 33)
+        if won(32, 64).best_config.kwargs["BLOCK"] == 64:
+            gathered(torch.tensor([9], device="cuda"), 9)
 
-    run_all_configs(case, "undecided")
+    assert run_all_configs(case, None).outcome in ("fault", "undecided")
+
+
+def test_the_winner_may_be_given_to_another_autotuner(run_all_configs):
+    run_all_configs(lambda: launch(tuned(won(32, 64).best_config), 64))
+    run_all_configs(lambda: launch(tuned(won(32, 64).best_config), 32), "fault")
+
+
+def test_printing_the_winner_does_not_run_the_case_again(run_all_configs):
+    def case():
+        print(won(32, 64).best_config)
+        launch(tuned(16), 16)
+
+    assert len(run_all_configs(case).launches) == len(run_all_configs(lambda: won(32, 64)).launches) + 1
+
+
+def test_one_key_has_one_winner_and_two_keys_have_two(run_all_configs):
+    def case(second_n):
+        kernel = won(32, 64)
+        out = torch.empty(kernel.best_config.kwargs["BLOCK"], dtype=torch.int32, device="cuda")
+        launch(kernel, second_n)
+        fill[(1,)](out, 1, BLOCK=kernel.best_config.kwargs["BLOCK"])
+
+    run_all_configs(lambda: case(128))
+    run_all_configs(lambda: case(256), "fault")
+
+
+@triton.jit
+def mark_program(out, n, BLOCK: tl.constexpr):
+    tl.store(out + tl.program_id(0), BLOCK)
+
+
+def test_reading_what_the_winner_wrote_is_no_fault(run_all_configs):
+    def case():
+        kernel = tuned(32, 64, kernel=mark_program)
+        marks = launch(kernel, 128)
+        gathered(marks[: 128 // kernel.best_config.kwargs["BLOCK"]], 65)
+
+    assert run_all_configs(case, None).outcome in ("clean", "undecided")
+
+
+def test_a_search_finds_the_first_size_at_which_another_winner_fails():
+    def case(n):
+        kernel = tuned(32, 64)
+        launch(kernel, 128)
+        longest = 1000 if kernel.best_config.kwargs["BLOCK"] == 64 else 2**30
+        out = torch.empty(n, dtype=torch.int32, device="cuda")
+        fill[(n // 32 + 1,)](out, n, BLOCK=32, MASKED=True, LONGEST=longest)
+
+    assert audit.check(case, n=range(1, 100_000)).first_failing == {"n": 1001}
 
 
 @triton.jit
