@@ -44,12 +44,14 @@ class BothWays:
         """Raises the case's error if no unknown value is to blame for it."""
         paths: list[_Path] = []
         plans: list[Branches] = [()]
-        tuned_before = self._run.autotune_candidates
+        tuned_before, bytes_before = self._run.autotune_candidates, self._run.live_bytes
         try:
             while plans and len(paths) < MOST_RUNS:
                 plan = plans.pop()
                 # Each call must time the configurations again, since that changes what a kernel reads and writes.
                 self._run.autotune_candidates = dict(tuned_before)
+                # An earlier call's tensors may still wait for the garbage collector, and a real run has none of them.
+                self._run.live_bytes = bytes_before
                 path = self._follow(case, plan)
                 paths.append(path)
                 if path.error is not None and _holds_for_the_sample(path.branches):

@@ -127,8 +127,8 @@ def _without_addresses(launch: Launch) -> Launch:
         )
         for it in launch.tensors
     )
-    pointers = {tensor.name: tensor.address.to_bytes(8, "little") for tensor in launch.tensors}
+    # A TMA descriptor is its base address, padded with zeros.
+    pointers = {tensor.name: tensor.address for tensor in launch.tensors}
     named = zip(launch.parameter_names, launch.parameters, strict=True)
-    return replace(
-        launch, tensors=tensors, parameters=tuple(b"" if pointers.get(name) == it else it for name, it in named)
-    )
+    parameters = tuple(b"" if pointers.get(name) == int.from_bytes(it, "little") else it for name, it in named)
+    return replace(launch, tensors=tensors, parameters=parameters)

@@ -7,6 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from kernellib.audit.runner import judging
+
 
 @gluon.jit
 def stamp(out, n_tiles, n_columns, step, row_height):
@@ -38,3 +40,13 @@ def test_tiles_in_a_serpentine_order_do_not_race(run_case):
 def test_tiles_that_overlap_are_never_clean(run_case, mistake):
     result = run_case(case(**mistake), None)
     assert "race" in [it.kind for it in result.findings] or any("race" in it.checks for it in result.gaps)
+
+
+def test_a_launch_that_repeats_with_other_descriptors_is_analysed_once(run_case):
+    def twice():
+        case(row_height=64)()
+        n_remembered = len(judging._decided)
+        case(row_height=64)()
+        assert len(judging._decided) == n_remembered > 0
+
+    run_case(twice)

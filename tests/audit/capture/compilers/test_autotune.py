@@ -152,6 +152,16 @@ def test_printing_the_winner_does_not_run_the_case_again(run_all_configs):
     assert len(run_all_configs(case).launches) == len(run_all_configs(lambda: won(32, 64)).launches) + 1
 
 
+def test_running_the_case_again_adds_nothing_to_its_peak_memory(run_all_configs):
+    def case(read):
+        cycle = [torch.empty(10**6, device="cuda")]
+        cycle.append(cycle)
+        read(won(16, 32, 64).best_config)
+
+    once, thrice = (run_all_configs(lambda read=read: case(read)).ending.peak_bytes for read in (str, vars))
+    assert 4e6 < thrice == once < 5e6
+
+
 def test_one_key_has_one_winner_and_two_keys_have_two(run_all_configs):
     def case(second_n):
         kernel = won(32, 64)
