@@ -36,9 +36,8 @@ class Tuning:
 
     tuner: Any
     arguments: tuple[Any, ...]
-    # The configuration that is being launched, and the one that is launched last.
+    # The configuration that is being launched.
     config: str | None = None
-    winner: str | None = None
     compile_only: bool = False
     key: tuple[Any, ...] = ()
     # The configurations that compile and fit the card, by name.
@@ -54,6 +53,11 @@ class Tuning:
         default_factory=lambda: ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
     )
     compiled: dict[str, Future[Any]] = field(default_factory=dict)
+
+    @property
+    def winner(self) -> str | None:
+        """The first that was timed. Triton launches it last."""
+        return next(iter(self.timed), None)
 
 
 _tuning: ContextVar[Tuning | None] = ContextVar("tuning", default=None)
@@ -185,7 +189,6 @@ def _bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         tuning.n_discarded += 1
     else:
         tuning.timed[str(config)] = config
-        tuning.winner = tuning.winner or str(config)
     tuning.config, tuning.compile_only = tuning.winner, False
     return times
 

@@ -8,9 +8,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from kernellib.audit.capture.recording import RandomInput
-from kernellib.audit.capture.tensors import (
-    contents,
-)
+from kernellib.audit.capture.tensors import contents
 from kernellib.audit.capture.tensors.bounds import Bounds
 from kernellib.audit.capture.tensors.contents import Known
 

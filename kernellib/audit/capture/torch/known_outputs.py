@@ -9,9 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernellib.audit.capture.recording import RandomInput
-from kernellib.audit.capture.tensors import (
-    contents,
-)
+from kernellib.audit.capture.tensors import contents
 from kernellib.audit.capture.tensors.bounds import RULES, Bounds, Operand, constant
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.capture.tensors.samples import move_to_extremes

@@ -3,9 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernellib.audit.capture.tensors import (
-    contents,
-)
+from kernellib.audit.capture.tensors import contents
 from kernellib.audit.capture.tensors.samples import any_top
 from kernellib.audit.capture.torch.calls import CHOOSES, CPU, Call, tensors_in
 from kernellib.audit.model.ranges.varying import Varying

@@ -2,9 +2,7 @@
 
 import torch
 
-from kernellib.audit.capture.tensors import (
-    written,
-)
+from kernellib.audit.capture.tensors import written
 from kernellib.audit.capture.tensors.contents import Known
 from kernellib.audit.capture.torch.calls import SCATTERS, UNINITIALISED, Call, tensors_in
 
