@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter
 
 from kernellib.viz.style import BLUE, GREEN, GREY, INK, ORANGE, PALE, RED, new_figure, picture
 
@@ -85,18 +87,28 @@ def draw_sizes(kernels: Sequence[Surveyed], card_gb: float) -> Figure:
         if kind in points:
             fill = "none" if kind in ("clean", OURS) else colour
             axes.plot(*zip(*points[kind], strict=True), marker, color=colour, markerfacecolor=fill, label=label)
-    for number, (point, name) in enumerate(sorted(names.items())):
-        # Neighbours take opposite sides.
-        offset = (0, -13 if number % 2 else 7)
-        axes.annotate(
-            name, point, offset, textcoords="offset points", ha="center", size=8, color=GREY, parse_math=False
-        )
     axes.set(xscale="log", ylim=(card_gb * -0.03, card_gb * 1.06), ylabel="GB that the case's tensors take")
     axes.set_xlabel("the size that was searched: tokens, or else images, sequences, slots or pages")
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.margins(x=0.09)
     figure.legend(loc="outside lower center", ncols=4)
+    figure.draw_without_rendering()
+    _name_where_there_is_room(axes, names)
     return figure
+
+
+def _name_where_there_is_room(axes: Axes, names: Mapping[tuple[int, float], str]) -> None:
+    """A name goes above or below its mark. In a crowd it is left out, since `draw_limits` names every fault."""
+    marks = [mark for line in axes.lines for mark in axes.transData.transform(line.get_xydata())]
+    style: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "size": 8, "color": GREY}
+    for point, name in sorted(names.items()):
+        for rise in (7, -14):
+            taken = [text.get_window_extent() for text in axes.texts]
+            label = axes.annotate(name, point, (0, rise), parse_math=False, in_layout=False, **style)
+            box = label.get_window_extent().padded(3)
+            if not box.count_overlaps(taken) and not any(box.contains(*mark) for mark in marks):
+                break
+            label.remove()
 
 
 def _with(verdict: str, kernels: Sequence[Surveyed]) -> list[Surveyed]:
