@@ -56,7 +56,9 @@ def encoder_attention(tokens: int, heads: int, head_dim: int) -> None:
     from vllm.v1.attention.ops.triton_prefill_attention import context_attention_fwd
 
     q, k, v, output = (data(tokens, heads, head_dim) for _ in range(4))
-    context_attention_fwd(q, k, v, output, integers(0), integers(tokens), tokens, is_causal=False)
+    # The encoder packs its images end to end, and this is the last. A single one of all the tokens would run for hours.
+    length = min(tokens, _CONTEXT)
+    context_attention_fwd(q, k, v, output, integers(tokens - length), integers(length), length, is_causal=False)
 
 
 def logit_processors(rows: int, vocabulary: int) -> None:
