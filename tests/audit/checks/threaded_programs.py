@@ -219,8 +219,8 @@ def _finishes_before(first, second):
     return any(holds and end < start for holds, end, start in zip(applies, first.ends, second.starts, strict=True))
 
 
-def expected_faults(program):
-    """With a barrier that only some threads reach, nothing else is defined."""
+def expected_faults(program, spaces=("shared", "global")):
+    """With a barrier that only some threads reach, nothing else is defined. Only races in `spaces` count."""
     events, found = defaultdict(list), set()
     for block in range(program.n_blocks):
         threads = [_Thread({"block": block, "thread": thread}, events) for thread in range(N_THREADS)]
@@ -231,7 +231,7 @@ def expected_faults(program):
     for (space, _, word), listed in events.items():
         if space == "shared" and word >= N_WORDS:
             found.add("shared-bounds")
-        for first, second in itertools.combinations(listed, 2):
+        for first, second in itertools.combinations(listed if space in spaces else (), 2):
             is_harmless = first.kind == second.kind and first.kind in ("load", "atomic")
             if not (is_harmless or _finishes_before(first, second) or _finishes_before(second, first)):
                 found.add("race")
