@@ -309,6 +309,21 @@ def meet(threads: int) -> None:
     inline_ptx(f"bar.sync 1, {threads};", [])
 
 
+def pause(cycles: Int32) -> None:
+    """Spin, since `nanosleep` may take anything up to twice its time."""
+    text = """{
+        .reg .u32 start, passed;
+        .reg .pred more;
+        mov.u32 start, %clock;
+        SPIN:
+        mov.u32 passed, %clock;
+        sub.u32 passed, passed, start;
+        setp.lt.u32 more, passed, $0;
+        @more bra SPIN;
+    }"""
+    inline_ptx(text, [], cycles)
+
+
 def set_registers(change: str, count: int) -> None:
     """Four warps together "inc" or "dec" the registers of each of their threads to `count`."""
     inline_ptx(f"setmaxnreg.{change}.sync.aligned.u32 {count};", [])

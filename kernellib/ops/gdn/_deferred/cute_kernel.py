@@ -7,7 +7,9 @@ a vector x is `decay * (stored.x) + weights @ (keys.x)`, and from those sums the
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
+import torch
 from cutlass import Float32, Int32, Int64, const_expr
 
 from kernellib.ops._checks import check_grid
@@ -33,6 +35,9 @@ from kernellib.ops.gdn._deferred.cute_ring import Ring, head_of, load_keys
 from kernellib.ops.gdn._mma_state import GROUPS, Place, Staging, store_updated
 from kernellib.ops.gdn._mma_tokens import store_outputs, tabulate
 
+# An SM's share of an H200's memory rate is 18. A turn is a little shorter than its load, so that none leaves a gap.
+BYTES_PER_CYCLE = 20
+
 
 @dataclass(frozen=True)
 class GdnDeferred:
@@ -40,6 +45,8 @@ class GdnDeferred:
     normalise: bool
     first_slot: int
     early_launch: bool
+    # The card's SMs, if the first wave is staggered.
+    processors: int | None
 
     @cute.jit
     def __call__(
@@ -88,11 +95,24 @@ class GdnDeferred:
             wait_for_previous_kernel()
         slot, _, live = find_slots(mPool, Indices(mSlots), place.request, self.first_slot, Int64)
         accepted = count_accepted(mAccepted, place.request)
+        if const_expr(self.processors is not None):
+            self.wait_for_turn(self.processors)
         if live:
             head_at = mPool[slot, place.head, None, None].iterator.toint()
             self.advance(place, inputs, head_at, head_of(mRing, slot, place.head), accepted, mOutput, scale)
         else:
             store_outputs(place, mOutput, [skipped_output(slot, self.first_slot)] * self.staging.tokens)
+
+    @cute.jit
+    def wait_for_turn(self, processors: cutlass.Constexpr) -> None:
+        """The blocks that start together on an SM take turns at loading.
+
+        Otherwise their states all arrive at once, and the memory is idle while they all compute. The later blocks
+        inherit the spacing. With 1,024 bf16 heads, a step takes 13.0 us against 14.2 (H200).
+        """
+        staging, turn = self.staging, ptx.divide(cute.arch.block_idx()[0], processors)[0]
+        if (turn < staging.resident) & (cute.arch.grid_dim()[0] > processors * staging.resident):
+            ptx.pause(turn * (HEAD_SIZE * staging.row_bytes // BYTES_PER_CYCLE))
 
     @cute.jit
     def advance(
@@ -156,5 +176,7 @@ def plan(call: Tensors, options: Options) -> Plan:
     check_grid("v", batch * heads)
     arch = architecture(call.q.device)
     staging = Staging(arch, call.pool.itemsize, _cute_plan.room_for(n_tokens), ENTRIES)
-    compiled = compile_for(call, GdnDeferred(staging, options.normalise, options.first_slot, early_launch=arch >= 90))
+    # The length of a turn has been measured on Hopper alone.
+    processors = torch.cuda.get_device_properties(call.q.device).multi_processor_count if arch == 90 else None
+    compiled = compile_for(call, GdnDeferred(staging, options.normalise, options.first_slot, arch >= 90, processors))
     return lambda *tensors: compiled(*tensors, options.scale)
