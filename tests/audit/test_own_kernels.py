@@ -76,7 +76,7 @@ def test_gdn_speculative_decode(run_case, backend, keeps_steps_in):
 
 
 # With one KV head, the slots are only 2-byte aligned, and Triton loads them differently. The CuTe DSL kernel copies
-# whole pages with 8 KV heads, and a part of each row with 16.
+# whole pages with 8 KV heads, and a part of each row with 16. With 2, a warp has two octets of query heads.
 @pytest.mark.parametrize(
     ("backend", "preset", "kv_heads"),
     [
@@ -84,6 +84,7 @@ def test_gdn_speculative_decode(run_case, backend, keeps_steps_in):
         ("triton", "4bit_nc", 1),
         ("cute", "4bit_nc", 8),
         ("cute", "3bit_nc", 16),
+        ("cute", "k8v4", 2),
     ],
 )
 def test_turboquant_with_a_100_gb_cache(run_case, backend, preset, kv_heads):

@@ -25,7 +25,7 @@ LOG2_THREADS = 8
 THREADS = 2**LOG2_THREADS
 # A thread hands on its part and its fault as two vectors.
 HANDED_BYTES = 32
-ROWS_AT_ONCE = 4
+ROWS_AT_ONCE, WAYS_AT_ONCE = 4, 5
 # About as many threads as a card runs at once.
 WAVE_THREADS = 2**17
 MAX_WAYS = 16
@@ -131,22 +131,26 @@ def merge_segments(
         blocks = [cutlass.min(cutlass.max(mNotes[request, note], 0), last_block) for note in (FIRST_BLOCK, LAST_BLOCK)]
         first, end = (blocks[0] + request) * copies, (blocks[1] + request + 1) * copies
     merged = Part(Float32(NO_PEAK), Float32(0.0), [Float32(0.0)] * QUAD)
-    for start in cutlass.range(first + way, end, ROWS_AT_ONCE * ways, unroll=1):
+    # In a large batch a thread mostly has one row, and reading it four times would cost 2 us at 256 x 512 (H200).
+    first += way
+    if (first < end) & (first + ways >= end):
+        merged, fault = _read_row(mParts, mNotes, first, end, head, quad)
+        first = end
+    for start in cutlass.range(first, end, ROWS_AT_ONCE * ways, unroll=1):
         rows = [start + step * ways for step in range(ROWS_AT_ONCE)]
         found = [_read_row(mParts, mNotes, row, end, head, quad) for row in rows]
-        merged = combine([merged, *[each[0] for each in found]])
-        fault = cutlass.max(fault, *[each[1] for each in found])
+        merged, fault = _add(merged, fault, found)
     own_at = ptx.shared_memory() + thread * HANDED_BYTES
     ptx.store_vector(own_at, merged.sums)
     ptx.store_vector(own_at + 4 * QUAD, [merged.peak, merged.total, fault.to(Float32), Float32(0.0)])
     cute.arch.sync_threads()
 
     if (way == 0) & (flat_head < batch * heads):
-        for other in cutlass.range(1, ways, unroll=4):
-            other_at = own_at + other * block_quads * HANDED_BYTES
-            peak, total, other_fault, _ = ptx.load_numbers(other_at + 4 * QUAD, 4)
-            merged = combine([merged, Part(peak, total, ptx.load_numbers(other_at, QUAD))])
-            fault = cutlass.max(fault, other_fault.to(Int32))
+        if ways == 2:
+            merged, fault = _add(merged, fault, [_read_way(own_at, block_quads, Int32(1), ways)])
+        for start in cutlass.range(1 + Int32(ways == 2), ways, WAYS_AT_ONCE, unroll=1):
+            found = [_read_way(own_at, block_quads, start + step, ways) for step in range(WAYS_AT_ONCE)]
+            merged, fault = _add(merged, fault, found)
         inverse = ptx.reciprocal(merged.total)
         output = [_unless_faulty(fault, number * inverse, 0.0) for number in merged.sums]
         store_vector(mOutput[request, head, None], quad, output)
@@ -165,6 +169,19 @@ def _read_row(
     gRow = mParts[segment, copy, head, None]
     peak, total = load_vector(gRow, gRow.shape[0] // 2 - 2, 2)
     return Part(peak if row < end else Float32(-math.inf), total, load_vector(gRow, quad)), mNotes[segment, FAULT]
+
+
+def _add(merged: Part, fault: Int32, found: Sequence[tuple[Part, Int32]]) -> tuple[Part, Int32]:
+    parts, faults = zip(*found, strict=True)
+    return combine([merged, *parts]), cutlass.max(fault, *faults)
+
+
+def _read_way(own_at: Int32, block_quads: Int32, way: Int32, ways: Int32) -> tuple[Part, Int32]:
+    """A way past the end repeats the last one with a weight of 0."""
+    other_at = own_at + cutlass.min(way, ways - 1) * block_quads * HANDED_BYTES
+    peak, total, fault, _ = ptx.load_numbers(other_at + 4 * QUAD, 4)
+    peak = ptx.select(way < ways, peak, Float32(-math.inf))
+    return Part(peak, total, ptx.load_numbers(other_at, QUAD)), fault.to(Int32)
 
 
 @cute.jit

@@ -24,7 +24,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not is_hopper, reason="needs a
     [
         ("4bit_nc", 128, 1, 8, 16),
         ("4bit_nc", 128, 2, 17, 128),
+        ("4bit_nc", 128, 4, 16, 16),
         ("4bit_nc", 64, 3, 3, 8),
+        ("4bit_nc", 64, 8, 12, 16),
+        ("k8v4", 128, 3, 9, 8),
+        ("3bit_nc", 128, 1, 40, 16),
         ("4bit_nc", 256, 12, 2, 48),
         ("k8v4", 64, 5, 1, 24),
         ("k8v4", 128, 32, 1, 16),
@@ -88,11 +92,13 @@ def test_the_views_that_vllm_passes():
 
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
-@pytest.mark.parametrize("is_hadamard", [True, False])
-def test_a_store_of_several_tiles_for_each_warp(head_size, is_hadamard):
+@pytest.mark.parametrize("matrix", ["Sylvester's", "one row negated", "orthogonal"])
+def test_a_store_of_several_tiles_for_each_warp(head_size, matrix):
     torch.manual_seed(0)
     preset = TurboQuant("k3v4_nc", head_size, "cuda")
-    if not is_hadamard:
+    if matrix == "one row negated":
+        preset.rotation[-1] *= -1
+    if matrix == "orthogonal":
         preset.rotation = torch.linalg.qr(torch.randn(head_size, head_size)).Q.cuda().contiguous()
     key, value = torch.randn(2, 25_001, 3, head_size, device="cuda").half()
     slots = torch.randperm(25_700, device="cuda")[:25_001] - 50

@@ -151,10 +151,11 @@ class TurboQuantDecode:
     def attend(self, segment: Segment, turn: Int32, warp: Int32, mRotated: cute.Tensor, scale: Float32) -> Int32:
         """One warp's tiles of a segment. It leaves its parts in shared memory, and returns the next turn."""
         tiling, ring, ring_at = self.tiling, self.ring, ptx.shared_memory() + self.ring_offset
-        place, head, _ = self.find_head(warp & (COLUMNS - 1), cute.arch.lane_idx() >> 2)
-        reader = tiles.locate(tiling, ring_at, warp, place)
-        queries = scores.load_queries(mRotated[segment.request, head, None], reader.keys, scale)
-        running = softmax.start(tiling.slot.head_size)
+        own_queries = [octet * QUERIES + (cute.arch.lane_idx() >> 2) for octet in range(tiling.octets)]
+        heads = [self.find_head(warp & (COLUMNS - 1), query) for query in own_queries]
+        reader = tiles.locate(tiling, ring_at, warp, heads[0][0])
+        queries = [scores.load_queries(mRotated[segment.request, each[1], None], reader.keys, scale) for each in heads]
+        running = softmax.start(tiling.slot.head_size, tiling.octets)
 
         for stage in cutlass.range(segment.first, schedule.end_of_tokens(segment, ring.stage_tokens), unroll=1):
             # Take the warp's slots into registers, and hand the stage back at once.
@@ -178,9 +179,9 @@ class TurboQuantDecode:
     def find_head(self, column: Int32, query: Int32) -> tuple[Int32, Int32, Any]:
         """For one of the block's columns and queries: which of the row's tokens, which head, and whether it exists."""
         tiling = self.tiling
-        eight, band = ptx.divide(cute.arch.block_idx()[1], tiling.bands)
+        query_set, band = ptx.divide(cute.arch.block_idx()[1], tiling.bands)
         token, kv_head = ptx.divide(band * COLUMNS + column, tiling.kv_heads)
-        in_group = eight * QUERIES + query
+        in_group = query_set * tiling.queries + query
         return token, kv_head * tiling.group + cutlass.min(in_group, tiling.group - 1), in_group < tiling.group
 
     @cute.jit

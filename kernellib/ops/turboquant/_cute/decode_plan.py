@@ -12,7 +12,7 @@ from kernellib.ops._launch.cute_launch import compile_kernel, layout
 from kernellib.ops._launch.operation import Plan
 from kernellib.ops.turboquant._arguments import DecodeOptions, DecodeTensors
 from kernellib.ops.turboquant._cute.decode import TurboQuantDecode
-from kernellib.ops.turboquant._cute.tiling import Tiling
+from kernellib.ops.turboquant._cute.tiling import QUERIES, Tiling
 from kernellib.ops.turboquant._format import SlotFormat
 
 SHARED_BYTES = 227 * 1024
@@ -23,15 +23,19 @@ RING_BYTES, MAX_STAGES = 110 * 1024, 4
 def choose_kernel(call: DecodeTensors, options: DecodeOptions, slot: SlotFormat) -> TurboQuantDecode:
     """This depends on the model and the page size alone, so that no batch or length needs another compilation."""
     _, page_tokens, kv_heads, _ = call.kv_cache.shape
+    group = call.query.shape[1] // kv_heads
+    # A second octet of queries in the warp saves unpacking the codes again: 65 us against 78 with 64/4 heads (H200).
+    octets = 2 if group > QUERIES and slot.head_size <= 128 else 1
     # On an H200, 16 computing warps hide more latency: 79 us against 85 with 32/8 heads at 64 x 4k. With few heads, the
-    # quicker start and end of 8 count for more: 18.8 against 19.8 with 8/1. Heads of 256 need the registers of 8.
-    if slot.head_size == 256:
+    # quicker start and end of 8 count for more: 18.8 against 19.8 with 8/1. Sums for 256 dimensions need the registers
+    # of 8.
+    if octets * slot.head_size == 256:
         warps, registers = 8, (40, 232)
     elif slot.head_size == 128 and kv_heads <= 2:
         warps, registers = 8, None
     else:
         warps, registers = 16, (32, 112)
-    tiling = Tiling(slot, kv_heads, call.query.shape[1] // kv_heads, page_tokens, warps)
+    tiling = Tiling(slot, kv_heads, group, page_tokens, warps, octets)
     stages = min(MAX_STAGES, RING_BYTES // (tiling.stage_rows * tiling.row_bytes))
     kernel = TurboQuantDecode(tiling, stages, options.norm_correction and not slot.key_fp8, registers)
     while kernel.shared_bytes > SHARED_BYTES:

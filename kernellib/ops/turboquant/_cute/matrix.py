@@ -6,9 +6,15 @@ With heads of 256 only the first term fits, and any other matrix has its second 
 
 The matrix is cut into squares of 32 x 32. Product n of a square takes column n of each quad, so that a lane ends up
 with eight neighbouring coordinates of the rotated key.
+
+vLLM's matrix is Sylvester's, in which square (i, j) is the first square, negated if i & j has an odd number of bits. A
+block that finds this multiplies each strip of a key by that one square, and combines the products by sums and
+differences. For heads of 128, that takes 113 us against 125 (65,536 tokens, H200).
 """
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import cutlass
@@ -25,6 +31,8 @@ LARGEST = 256.0
 # A second term below this is the rounding of that division.
 NEGLIGIBLE = LARGEST * 2.0**-22
 SMALLEST_MATRIX = 1e-30
+# Those of both halves of a pair, as an Int32.
+SIGN_BITS = 0x8000_8000 - 2**32
 OPERAND_BYTES = 16 * WARP
 # A word for each warp, before the operands.
 HEADER_BYTES = 4 * WARP
@@ -36,6 +44,7 @@ class Matrix(NamedTuple):
     scale: Float32
     unscale: Float32
     has_rest: Boolean
+    is_sylvester: Boolean
 
 
 def shared_bytes(head_size: int) -> int:
@@ -61,18 +70,23 @@ def load(mRotation: cute.Tensor, shared_at: Int32, warps: cutlass.Constexpr) -> 
         columns = _read_square(mRotation, *ptx.divide(square, strips))
         largest = ptx.largest(largest, *[ptx.magnitude(number) for column in columns for number in column])
     largest = _largest_in_block(largest, shared_at, warps)
-    scale, largest_rest = LARGEST * ptx.reciprocal(largest), Float32(0.0)
+    scale, largest_rest, unlike_first = LARGEST * ptx.reciprocal(largest), Float32(0.0), Int32(0)
+    first_square = [_split(column, scale)[0] for column in _read_square(mRotation, 0, 0)]
     for square in cutlass.range(warp, strips**2, warps, unroll=2):
-        columns = _read_square(mRotation, *ptx.divide(square, strips))
+        column_strip, row_strip = ptx.divide(square, strips)
+        columns = _read_square(mRotation, column_strip, row_strip)
+        signs = (ptx.count_bits(column_strip & row_strip) & 1) * SIGN_BITS
         for product in range_constexpr(QUAD):
             leading, rests = _split(columns[product], scale)
             largest_rest = ptx.largest(largest_rest, *[ptx.magnitude(rest) for rest in rests])
+            unlike_first |= _differences(leading, first_square[product], signs)
             operand_at = lane_at + (square * QUAD + product) * OPERAND_BYTES
             ptx.store_vector(operand_at, leading)
             if const_expr(_keeps_rest(head_size)):
                 ptx.store_vector(operand_at + _term_bytes(head_size), ptx.pack_all(rests))
     has_rest = _largest_in_block(largest_rest, shared_at, warps) > NEGLIGIBLE
-    return Matrix(mRotation, lane_at, scale, largest * (1 / LARGEST), has_rest)
+    is_unlike = _largest_in_block(Float32(unlike_first != 0), shared_at, warps) > 0.0
+    return Matrix(mRotation, lane_at, scale, largest * (1 / LARGEST), has_rest, ~(has_rest | is_unlike))
 
 
 @cute.jit
@@ -85,7 +99,33 @@ def multiply(matrix: Matrix, pairs: Any, column_strip: Int32) -> list[list[Float
             products = _add_term(matrix, pairs, column_strip, term, products)
         else:
             products = _add_rest(matrix, pairs, column_strip, products)
+    return _as_octets(products)
+
+
+def multiply_by_butterflies(matrix: Matrix, pairs: Any) -> list[list[list[Float32]]]:
+    """What `multiply` gives for each strip, if the matrix is Sylvester's."""
+    operands = [ptx.load_words(matrix.lane_at + product * OPERAND_BYTES, 4) for product in range(QUAD)]
+    strips = range(matrix.mRotation.shape[0] // STRIP)
+    return _butterflies([_as_octets(_add_square(pairs, strip, operands, [ptx.ZEROS] * QUAD)) for strip in strips])
+
+
+def _butterflies(terms: Any) -> Any:
+    if len(terms) == 1:
+        return terms
+    low, high = _butterflies(terms[: len(terms) // 2]), _butterflies(terms[len(terms) // 2 :])
+    return [
+        [list(map(operation, *octets)) for octets in zip(first, second, strict=True)]
+        for operation in (operator.add, operator.sub)
+        for first, second in zip(low, high, strict=True)
+    ]
+
+
+def _as_octets(products: Any) -> list[list[Float32]]:
     return [[product[2 * half + column] for column in range(2) for product in products] for half in range(2)]
+
+
+def _differences(words: Sequence[Int32], others: Sequence[Int32], signs: Int32) -> Int32:
+    return reduce(operator.or_, (word ^ other ^ signs for word, other in zip(words, others, strict=True)))
 
 
 def _add_term(matrix: Matrix, pairs: Any, column_strip: Int32, term: Int32 | int, products: Any) -> Any:
@@ -115,7 +155,7 @@ def _add_square(pairs: Any, strip: int, operands: Sequence[Any], products: Any) 
     return products
 
 
-def _read_square(mRotation: cute.Tensor, column_strip: Int32, row_strip: Int32 | int) -> list[Sequence[Float32]]:
+def _read_square(mRotation: cute.Tensor, column_strip: Int32 | int, row_strip: Int32 | int) -> list[Sequence[Float32]]:
     """For lane 4 g + t, the four columns of quad g, in the rows of octet t."""
     group, member = ptx.divide(cute.arch.lane_idx(), 4)
     first_row, quad = row_strip * STRIP + OCTET * member, column_strip * (STRIP // QUAD) + group
@@ -139,4 +179,4 @@ def _largest_in_block(number: Float32, shared_at: Int32, warps: cutlass.Constexp
     if lane == 0:
         ptx.store_low_bits(shared_at + 4 * warp, word, 32)
     cute.arch.sync_threads()
-    return ptx.as_number(ptx.across_warp("max", ptx.load_word(shared_at + 4 * (lane & (warps - 1)))))
+    return ptx.as_number(ptx.across_warp("max", ptx.load_word(shared_at + 4 * (cutlass.min(lane, warps - 1)))))

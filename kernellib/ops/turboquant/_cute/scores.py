@@ -1,6 +1,7 @@
 """A tile's scores: 16 keys on the rows of `mma`, times up to 8 query heads on its columns."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cutlass.cute as cute
@@ -33,13 +34,13 @@ def load_queries(gQuery: cute.Tensor, keys: Field, scale: Float32) -> Queries:
     return Queries(pairs, [cute.arch.shuffle_sync(factor, 4 * (2 * member + head)) for head in range(2)])
 
 
-def score_tile(queries: Queries, reader: Reader, tile: Tile, norm_correction: bool) -> list[Float32]:
-    """The scores of token g for the lane's two heads, and then those of token g + 8."""
-    products, squares = [Float32(0.0)] * 4, [Int32(0)] * 4
-    for quad, query in enumerate(queries.pairs):
+def score_tile(octets: Sequence[Queries], reader: Reader, tile: Tile, norm_correction: bool) -> list[list[Float32]]:
+    """For each octet, the scores of token g for the lane's two heads, and then those of token g + 8."""
+    products, squares = [[Float32(0.0)] * 4 for _ in octets], [Int32(0)] * 4
+    for quad in range(len(octets[0].pairs)):
         upper, lower = (fields.key_pairs(reader.keys, words, quad, reader.table_at) for words in tile.key_words)
         left = [upper[0], lower[0], upper[1], lower[1]]
-        products = ptx.mma(left, query, products)
+        products = [ptx.mma(left, octet.pairs[quad], four) for octet, four in zip(octets, products, strict=True)]
         if norm_correction:
             squares = [ptx.add_squares(pair, sums) for pair, sums in zip(left, squares, strict=True)]
     if tile.norms:
@@ -51,6 +52,9 @@ def score_tile(queries: Queries, reader: Reader, tile: Tile, norm_correction: bo
             norms = [
                 norm * ptx.inverse_root(lengths[2 * token] + CORRECTION_EPSILON) for token, norm in enumerate(norms)
             ]
-        products = [product * norms[at // 2] for at, product in enumerate(products)]
+        products = [[product * norms[at // 2] for at, product in enumerate(four)] for four in products]
     # The largest score minus the peak must be exactly 0, however large it is.
-    return [ptx.rounded_product(product, queries.to_log2[at % 2]) for at, product in enumerate(products)]
+    return [
+        [ptx.rounded_product(product, octet.to_log2[at % 2]) for at, product in enumerate(four)]
+        for octet, four in zip(octets, products, strict=True)
+    ]

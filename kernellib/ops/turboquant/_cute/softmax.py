@@ -1,4 +1,5 @@
-"""A warp's running softmax over its tiles, for up to 8 query heads. Lane 4 g + t keeps heads 2 t and 2 t + 1.
+"""A warp's running softmax over its tiles, for one or two octets of query heads. Lane 4 g + t keeps heads 2 t and
+2 t + 1 of each.
 
 A value is code * step + minimum. The codes go to the tensor cores as they are, against weight * step in fp16, and the
 rest, which is the same in every dimension, is summed beside them as an offset. Both the peak and the scale of the steps
@@ -18,6 +19,7 @@ from kernellib.ops._hopper.vectors import QUAD
 from kernellib.ops.turboquant._cute import fields
 from kernellib.ops.turboquant._cute.fields import Field
 from kernellib.ops.turboquant._cute.tiles import Tile
+from kernellib.ops.turboquant._cute.tiling import QUERIES
 
 # A weight stays below 2**6 and a scaled step below 2**8, so their product fits fp16.
 MAX_EXCESS, MAX_STEP = 6.0, 256.0
@@ -27,7 +29,7 @@ CODES = 16.0
 
 
 class Running(NamedTuple):
-    """Tensors in registers, indexed last by the lane's two heads."""
+    """Tensors in registers, indexed last by the lane's heads, of which each octet has two."""
 
     sums: cute.Tensor  # For each of the lane's dimensions, times its `fields.value_unit` and the step scale.
     peak: cute.Tensor
@@ -36,22 +38,23 @@ class Running(NamedTuple):
     step_scale: cute.Tensor  # One power of two for the whole warp.
 
 
-def start(head_size: int) -> Running:
+def start(head_size: int, octets: int) -> Running:
     def filled(shape: Any, number: float) -> cute.Tensor:
         tensor = cute.make_rmem_tensor(shape, Float32)
         tensor.fill(number)
         return tensor
 
-    sums = filled((head_size // 8, 2), 0.0)
-    return Running(sums, filled(2, merge.NO_PEAK), filled(2, 0.0), filled(2, 0.0), filled(1, FIRST_STEP_SCALE))
+    heads = 2 * octets
+    sums, peak = filled((head_size // 8, heads), 0.0), filled(heads, merge.NO_PEAK)
+    return Running(sums, peak, filled(heads, 0.0), filled(heads, 0.0), filled(1, FIRST_STEP_SCALE))
 
 
 @cute.jit
 def keep_in_range(running: Running, scores: Any, tile: Tile, values: Field, settles: Boolean) -> None:
     """Make room for a tile's scores and steps. One vote finds that there mostly is room already."""
-    peaks = [ptx.largest(scores[head], scores[2 + head]) for head in range(2)]
+    peaks = [ptx.largest(four[head], four[2 + head]) for four in scores for head in range(2)]
     step = ptx.largest(*[ptx.magnitude(each) for each in tile.steps])
-    excess = ptx.largest(peaks[0] - running.peak[0], peaks[1] - running.peak[1])
+    excess = ptx.largest(*[peak - running.peak[head] for head, peak in enumerate(peaks)])
     if cute.arch.vote_any_sync((excess > MAX_EXCESS) | (step * running.step_scale[0] > MAX_STEP) | settles):
         _rescale(running, peaks, step)
         _settle(running, values.bits)
@@ -65,7 +68,7 @@ def _rescale(running: Running, peaks: Sequence[Float32], step: Float32) -> None:
     step_scale = ptx.as_number(new_exponent << FP32_MANTISSA)
     shrink = step_scale * ptx.reciprocal(running.step_scale[0])
     running.step_scale[0] = step_scale
-    for head in range(2):
+    for head in range(len(peaks)):
         peak = ptx.largest(running.peak[head], _across_tokens(ptx.largest, peaks[head]))
         fade = ptx.exp2(running.peak[head] - peak)
         running.peak[head] = peak
@@ -81,39 +84,41 @@ def _settle(running: Running, bits: int) -> None:
     Codes are positive, so on their own the sums grow with the length, while the output that remains after the offset
     shrinks. Tensor cores round toward zero, and that error would grow with the sums.
     """
-    for head in range(2):
+    for head in range(running.sums.shape[1]):
         offset = _across_tokens(Float32.__add__, running.offset[head])
         running.offset[head] = Float32(0.0)
         for index in range(running.sums.shape[0]):
             running.sums[index, head] += offset * fields.value_unit(bits, index)
 
 
-def add_tile(running: Running, scores: Sequence[Float32], tile: Tile, values: Field) -> None:
-    pairs = [_weigh(running, scores[2 * at : 2 * at + 2], tile.steps[at], tile.minima[at]) for at in range(2)]
+def add_tile(running: Running, scores: Sequence[Sequence[Float32]], tile: Tile, values: Field) -> None:
+    by_token = [[four[2 * token + head] for four in scores for head in range(2)] for token in range(2)]
+    pairs = [_weigh(running, by_token[token], tile.steps[token], tile.minima[token]) for token in range(2)]
     # The scores came with tokens on the rows, and the right operand has them on the columns.
-    right = [ptx.transpose(pair) for pair in pairs]
+    rights = [[ptx.transpose(pair) for pair in octet] for octet in zip(*pairs, strict=True)]
     for index in range(0, running.sums.shape[0], 2):
         upper, lower = (fields.value_pairs(values, tile.value_words, index + row) for row in range(2))
-        places = [(index + row, head) for row in range(2) for head in range(2)]
-        sums = ptx.mma([upper[0], lower[0], upper[1], lower[1]], right, [running.sums[place] for place in places])
-        for place, number in zip(places, sums, strict=True):
-            running.sums[place] = number
+        for octet, right in enumerate(rights):
+            places = [(index + row, 2 * octet + head) for row in range(2) for head in range(2)]
+            sums = ptx.mma([upper[0], lower[0], upper[1], lower[1]], right, [running.sums[place] for place in places])
+            for place, number in zip(places, sums, strict=True):
+                running.sums[place] = number
 
 
-def _weigh(running: Running, scores: Sequence[Float32], step: Float32, minimum: Float32) -> Int32:
-    """Add one token to the totals and the offsets, and return its weights times its step as a pair."""
-    weights = [ptx.exp2(scores[head] - running.peak[head]) for head in range(2)]
+def _weigh(running: Running, scores: Sequence[Float32], step: Float32, minimum: Float32) -> list[Int32]:
+    """Add one token to the totals and the offsets, and return its weights times its step, as a pair for each octet."""
+    weights = [ptx.exp2(score - running.peak[head]) for head, score in enumerate(scores)]
     step, minimum = step * running.step_scale[0], minimum * running.step_scale[0]
-    pair = ptx.pack(weights[0] * step, weights[1] * step)
+    pairs = ptx.pack_all([weight * step for weight in weights])
     # A value is (code - zero) * step + rest, where the rest is 0 unless the whole value has one sign. With the same
     # rounded weight for the codes and for `zero`, the error follows the value and not its minimum. That costs 0.6 us at
     # 64 x 4k (H200), and takes the error from 0.5% to 0.07% when each value has an outlier of -50.
     zero = CODES * ptx.saturated_product(minimum * (-1 / CODES), ptx.reciprocal(step))
     rest = ptx.multiply_add(zero, step, minimum)
-    for head, rounded in enumerate(ptx.unpack(pair, "f16")):
+    for head, rounded in enumerate(number for pair in pairs for number in ptx.unpack(pair, "f16")):
         running.total[head] += weights[head]
         running.offset[head] = running.offset[head] - rounded * zero + weights[head] * rest
-    return pair
+    return pairs
 
 
 @cute.jit
@@ -121,9 +126,9 @@ def write_parts(running: Running, values: Field, rows_at: Int32, heads: cutlass.
     """Leave a row in shared memory for each head, in the form that `merge` reads."""
     lane = cute.arch.lane_idx()
     _settle(running, values.bits)
-    for head in range_constexpr(2):
+    for head in range_constexpr(running.sums.shape[1]):
         total = _across_tokens(Float32.__add__, running.total[head])
-        row = 2 * (lane & 3) + head
+        row = head // 2 * QUERIES + 2 * (lane & 3) + head % 2
         row_at = rows_at + row * (4 * merge.row_size(values.head_size))
         if row < heads:
             _write_sums(running, head, values, row_at)

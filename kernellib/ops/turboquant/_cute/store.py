@@ -8,7 +8,7 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint32, range_constexpr
+from cutlass import Int32, Int64, Uint32, const_expr, range_constexpr
 
 from kernellib.ops._hopper import ptx
 from kernellib.ops._hopper.ptx import WARP
@@ -35,6 +35,11 @@ class TurboQuantStore:
     def warps(self) -> int:
         """Heads of 256 need twice the registers."""
         return 16 if self.slot.head_size <= 128 else 8
+
+    @property
+    def loads_late(self) -> bool:
+        """With heads of 256, the keys and the next tile are asked for later: 291 us against 337 (H200)."""
+        return self.slot.head_size > 128
 
     @property
     def slot_pitch(self) -> int:
@@ -92,11 +97,17 @@ class TurboQuantStore:
         first_tile = warp * blocks + cute.arch.block_idx()[0]
         for tile in cutlass.range(first_tile, ptx.divide_up(n_rows, TILE), self.warps * blocks, unroll=1):
             rows = [cutlass.min(tile * TILE + (lane >> 2) + 8 * half, n_rows - 1) for half in range(2)]
-            rValues, rKeys = self.load_rows(mValue, rows), self.load_rows(mKey, rows)
+            rValues, next_tile = self.load_rows(mValue, rows), tile + self.warps * blocks
+            rKeys = None if const_expr(self.loads_late) else self.load_rows(mKey, rows)
             page, in_page = self.find_slot(mCache, mSlots, tile * TILE + (lane & (TILE - 1)))
-            self.prefetch_tile(mKey, mValue, tile + self.warps * blocks)
-            self.compress_values(rValues, own_slots)
-            self.compress_keys(rKeys, own_slots, rotation, midpoints)
+            if const_expr(self.loads_late):
+                self.compress_values(rValues, own_slots)
+                self.compress_keys(self.load_rows(mKey, rows), own_slots, rotation, midpoints)
+                self.prefetch_tile(mKey, mValue, next_tile)
+            else:
+                self.prefetch_tile(mKey, mValue, next_tile)
+                self.compress_values(rValues, own_slots)
+                self.compress_keys(rKeys, own_slots, rotation, midpoints)
             cute.arch.sync_warp()
             self.write_slots(mCache, page, in_page, slots_at)
             cute.arch.sync_warp()
@@ -146,11 +157,21 @@ class TurboQuantStore:
         if cute.arch.lane_idx() & 3 == 0:
             for half in range_constexpr(2):
                 ptx.store_low_bits(own_slots[half] + slot.norm_at, ptx.pack(norms[half], norms[half]), 16)
-        for strip in cutlass.range(self.strips, unroll=1):
-            octets = matrix.multiply(rotation, pairs, strip)
-            for half in range_constexpr(2):
-                coordinates = [number * (to_unit[half] * rotation.unscale) for number in octets[half]]
-                self.put_codes(own_slots[half], strip, quantise.key_word(coordinates, midpoints), slot.key_bits)
+        factors = [each * rotation.unscale for each in to_unit]
+        if rotation.is_sylvester:
+            self.put_all_keys(matrix.multiply_by_butterflies(rotation, pairs), factors, own_slots, midpoints)
+        else:
+            for strip in cutlass.range(self.strips, unroll=1):
+                self.put_keys(strip, matrix.multiply(rotation, pairs, strip), factors, own_slots, midpoints)
+
+    def put_all_keys(self, strips: Any, factors: Any, own_slots: Any, midpoints: Any) -> None:
+        for strip, octets in enumerate(strips):
+            self.put_keys(strip, octets, factors, own_slots, midpoints)
+
+    def put_keys(self, strip: Int32 | int, octets: Any, factors: Any, own_slots: Any, midpoints: Any) -> None:
+        for octet, factor, slot_at in zip(octets, factors, own_slots, strict=True):
+            word = quantise.key_word([number * factor for number in octet], midpoints)
+            self.put_codes(slot_at, strip, word, self.slot.key_bits)
 
     def put_codes(self, field_at: Int32, strip: Any, word: Int32, bits: int) -> None:
         """An octet's codes fill `bits` bytes, in pieces as wide as their alignment."""
@@ -161,14 +182,18 @@ class TurboQuantStore:
 
     def write_slots(self, mCache: cute.Tensor, own_page: Int32, own_in_page: Int32, slots_at: Int32) -> None:
         """Lane r knows where row r goes. Slots are only 2-byte aligned, so each lane moves two bytes at a time."""
-        byte = 2 * cute.arch.lane_idx()
-        for row in range(TILE):
+        # A slot of 64 dimensions would leave most of a warp's second store idle: 57 us against 63 (H200).
+        lanes = 8 if self.slot.head_size == 64 else WARP
+        own_row, own_pair = ptx.divide(cute.arch.lane_idx(), lanes)
+        byte = 2 * own_pair
+        for first_row in range(0, TILE, WARP // lanes):
+            row = first_row + own_row
             page, in_page = cute.arch.shuffle_sync(own_page, row), cute.arch.shuffle_sync(own_in_page, row)
             # A page's offset passes 2**31 in any real cache, so the product of these two 32-bit numbers is 64-bit.
             target = (
                 mCache.iterator.toint() + Int64(page) * Int64(Int32(mCache.stride[0])) + Int64(Uint32(in_page + byte))
             )
-            for first in range(0, self.slot.size, 2 * WARP):
+            for first in range(0, self.slot.size, 2 * lanes):
                 pair = ptx.load_low_half(slots_at + row * self.slot_pitch + first + byte)
-                is_inside = first + 2 * WARP <= self.slot.size or byte < self.slot.size - first
+                is_inside = first + 2 * lanes <= self.slot.size or byte < self.slot.size - first
                 ptx.store_global_half(target + first, pair, (page >= 0) & is_inside)

@@ -53,11 +53,13 @@ def load(tiling: Tiling, reader: Reader, stage_offset: Int32) -> Tile:
 
 
 def mask(
-    tiling: Tiling, reader: Reader, tokens_left: Int32, scores: list[Float32], tile: Tile
-) -> tuple[list[Float32], Tile]:
+    tiling: Tiling, reader: Reader, tokens_left: Int32, scores: list[list[Float32]], tile: Tile
+) -> tuple[list[list[Float32]], Tile]:
     """A slot past the length may hold NaN, which a weight of 0 would not remove. Codes are finite as they are."""
     is_live = [reader.token + row * tiling.row_tokens < tokens_left for row in (0, 8)]
-    scores = [ptx.select(is_live[at // 2], score, Float32(-math.inf)) for at, score in enumerate(scores)]
+    scores = [
+        [ptx.select(is_live[at // 2], score, Float32(-math.inf)) for at, score in enumerate(four)] for four in scores
+    ]
     steps, minima = (
         [ptx.select(is_live[at], scale, Float32(0.0)) for at, scale in enumerate(scales)]
         for scales in (tile.steps, tile.minima)

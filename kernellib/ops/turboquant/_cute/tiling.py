@@ -14,7 +14,7 @@ from kernellib.ops.turboquant._format import SlotFormat
 
 COLUMNS = 8
 TILE = 16
-# The query heads of one `mma`. A KV head with more is read by several blocks.
+# The query heads of one `mma`, which are an octet.
 QUERIES = 8
 
 
@@ -25,6 +25,7 @@ class Tiling:
     group: int
     page_tokens: int
     warps: int  # A multiple of COLUMNS.
+    octets: int  # That share a warp's unpacked codes. A KV head with more is read by several blocks.
 
     @property
     def row_tokens(self) -> int:
@@ -51,12 +52,12 @@ class Tiling:
 
     @property
     def queries(self) -> int:
-        return min(self.group, QUERIES)
+        return min(self.group, self.octets * QUERIES)
 
     @property
     def teams(self) -> int:
-        """The blocks that take the same tokens: one for each band and each 8 query heads of a KV head."""
-        return self.bands * math.ceil(self.group / QUERIES)
+        """The blocks that take the same tokens: one for each band and each set of a KV head's query heads."""
+        return self.bands * math.ceil(self.group / self.queries)
 
     @property
     def kept_columns(self) -> int:
