@@ -32,7 +32,7 @@ class Batch(NamedTuple):
         return [each.tolist() for each in self.indices.split(self.indptr.diff().tolist())]
 
     def lengths(self, last_page_len: Tensor) -> list[int]:
-        table = PageTable(self.indptr.numpy(), self.indices.numpy(), last_page_len.numpy())
+        table = PageTable(self.indptr.numpy(), last_page_len.numpy())
         return table.lengths(self.page_size).tolist()
 
 
@@ -82,8 +82,8 @@ def decode_unchecked(batch: Batch, last_page_len: Tensor) -> Tensor:
     """The buggy variant. A misread length is never more than a page, so it stays inside the request's own pages."""
     wrapper = plan(batch)
     assert wrapper._settings is not None
-    table = PageTable(batch.indptr.numpy(), batch.indices.numpy(), misread(last_page_len).numpy())
-    wrapper._adopt(table, wrapper._settings, window_left=-1, may_split=True)
+    table = PageTable(batch.indptr.numpy(), misread(last_page_len).numpy())
+    wrapper._adopt(table, batch.indices, wrapper._settings, window_left=-1, may_split=True)
     return wrapper.run(batch.query, batch.cache)
 
 

@@ -1,16 +1,18 @@
 """FlashInfer's options: those that we have, checked, and those that we lack, refused."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from kernellib.ops._checks import is_whole
+from kernellib.ops.paged_decode._page_table import MAX_TOKENS
 
 HEAD_SIZES = (64, 128, 256)
 DTYPES = {"float16": torch.float16, "half": torch.float16, "bfloat16": torch.bfloat16}
+DTYPE_OPTIONS = ("q_data_type", "kv_data_type", "o_data_type", "data_type")
 
 # For each option that we lack, the values that ask for nothing.
 Lacking = Mapping[str, tuple[object, ...]]
@@ -70,7 +72,41 @@ def number(name: str, value: Any, default: float) -> float:
     return float(value)
 
 
-def common_dtype(given: Mapping[str, object]) -> torch.dtype:
+class Settings(NamedTuple):
+    """What a captured graph holds as constants, under the names that `plan` gives them."""
+
+    num_qo_heads: int
+    num_kv_heads: int
+    head_dim: int
+    page_size: int
+    q_data_type: torch.dtype
+    logits_soft_cap: float
+    sm_scale: float
+
+
+def read_settings(
+    heads: Any, kv_heads: Any, head_dim: Any, page_size: Any, soft_cap: Any, scale: Any, dtypes: Sequence[object]
+) -> Settings:
+    """`dtypes` are in the order of `DTYPE_OPTIONS`."""
+    heads, kv_heads = whole_number("num_qo_heads", heads, 1), whole_number("num_kv_heads", kv_heads, 1)
+    if heads % kv_heads:
+        raise ValueError(f"num_qo_heads is {heads}; expected a multiple of num_kv_heads = {kv_heads}")
+    if (head_size := whole_number("head_dim", head_dim, 1)) not in HEAD_SIZES:
+        raise ValueError(f"head_dim is {head_dim}; expected 64, 128 or 256")
+    if (soft_cap := number("logits_soft_cap", soft_cap, 0.0)) < 0:
+        raise ValueError(f"logits_soft_cap is {soft_cap}; expected a positive number, or 0 or None for no cap")
+    return Settings(
+        heads,
+        kv_heads,
+        head_size,
+        whole_number("page_size", page_size, 1, MAX_TOKENS),
+        _common_dtype(dict(zip(DTYPE_OPTIONS, dtypes, strict=True))),
+        soft_cap,
+        number("sm_scale", scale, head_size**-0.5),
+    )
+
+
+def _common_dtype(given: Mapping[str, object]) -> torch.dtype:
     """The one dtype that the `*_data_type` options name. `data_type` is upstream's older name for the first two."""
     named = {name: DTYPES.get(it, it) if isinstance(it, str) else it for name, it in given.items() if it is not None}
     for name, dtype in named.items():

@@ -13,11 +13,15 @@ MAX_TOKENS = 2**30
 
 
 class PageTable(NamedTuple):
-    """On the host."""
+    """The requests' part of it, on the host."""
 
     indptr: np.ndarray
-    indices: np.ndarray
     last_page_len: np.ndarray
+
+    @property
+    def entries(self) -> int:
+        """Those of `indices` up to the last that a request owns."""
+        return int(self.indptr[-1])
 
     def lengths(self, page_size: int) -> np.ndarray:
         pages = np.subtract(self.indptr[1:], self.indptr[:-1], dtype=np.int64)
@@ -32,9 +36,6 @@ class PageTable(NamedTuple):
             spans[1] = np.maximum(spans[2] - min(window_left, MAX_TOKENS) - 1, 0)
         return spans.T
 
-    def top_page(self) -> int:
-        return int(self.indices[self.indptr[0] :].max(initial=-1))
-
 
 def check_index_vector(name: str, tensor: Tensor) -> None:
     check_is_tensor(name, tensor)
@@ -46,11 +47,11 @@ def check_index_vector(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} is on {tensor.device}; expected a CUDA device or the CPU")
 
 
-def read_page_table(indptr: Tensor, indices: Tensor, last_page_len: Tensor, page_size: int) -> PageTable:
-    """Check every value. Entries of `indices` that no request owns may hold anything."""
+def read_page_table(indptr: Tensor, indices: Tensor, last_page_len: Tensor, page_size: int) -> tuple[PageTable, int]:
+    """Check every value, and return the highest page too. Entries that no request owns may hold anything."""
     for name, tensor in [("indptr", indptr), ("indices", indices), ("last_page_len", last_page_len)]:
         check_index_vector(name, tensor)
-    offsets, last = indptr.numpy(force=True), last_page_len.numpy(force=True)
+    offsets, last = indptr.cpu().numpy(), last_page_len.cpu().numpy()
     if len(offsets) != len(last) + 1:
         raise ValueError(f"indptr has {len(offsets)} entries; expected one more than last_page_len's {len(last)}")
 
@@ -62,9 +63,12 @@ def read_page_table(indptr: Tensor, indices: Tensor, last_page_len: Tensor, page
     if end > entries:
         raise ValueError(f"indices has {entries} entries; expected at least indptr[-1] = {end}")
 
-    table = PageTable(offsets, (indices[:end] if end < entries else indices).numpy(force=True), last)
-    if (at := _first(table.indices[start:] < 0)) is not None:
-        raise ValueError(f"indices[{start + at}] is {table.indices[start + at]}; expected a page, 0 or more")
+    table, pages = PageTable(offsets, last), (indices[:end] if end < entries else indices).cpu().numpy()[start:]
+    # Read as unsigned, a negative page is the highest, so one pass finds both.
+    top_page = int(np.maximum.reduce(pages.view(np.uint32))) if start < end else -1
+    if top_page >= 2**31:
+        at = int(np.argmax(pages < 0))
+        raise ValueError(f"indices[{start + at}] is {pages[at]}; expected a page, 0 or more")
     # Servers pad a batch with requests that have no page. Some give those a last page of 0 tokens, and some of 1.
     has_page = offsets[1:] > offsets[:-1]
     if (at := _first((last < has_page) | (last > page_size))) is not None:
@@ -72,7 +76,7 @@ def read_page_table(indptr: Tensor, indices: Tensor, last_page_len: Tensor, page
     if (end - start) * page_size > MAX_TOKENS and (at := _first(table.lengths(page_size) > MAX_TOKENS)) is not None:
         tokens = table.lengths(page_size)[at]
         raise ValueError(f"indptr gives request {at} {tokens:,} tokens; expected at most {MAX_TOKENS:,}")
-    return table
+    return table, top_page
 
 
 def _first(flags: np.ndarray) -> int | None:

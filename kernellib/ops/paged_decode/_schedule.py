@@ -35,34 +35,35 @@ def make_schedule(spans: np.ndarray, workers: int, tile: int, may_split: bool) -
     first_tiles = firsts // tile
     # The line is measured in tiles. Each request takes up the cost of its start, and then its own tiles.
     edges = np.zeros(len(spans) + 1, np.int64)
-    ((ends + (tile - 1 + START_TILES * tile)) // tile - first_tiles).cumsum(out=edges[1:])
+    np.add.accumulate((ends + (tile - 1 + START_TILES * tile)) // tile - first_tiles, out=edges[1:])
     total = int(edges[-1])
     busy = min(max(total // MIN_SHARE_TILES, 1), workers)
-    cuts = np.minimum(np.arange(workers + 1), busy) * total // busy
-    starts = edges[edges.searchsorted(cuts, "right") - 1]
+    cuts = np.minimum(np.arange(workers + 1) * total // busy, total)
+    starts = edges[edges[1:].searchsorted(cuts, "right")]
     # A cut that would leave a segment with no tile moves back to the start of its request.
     is_inside = cuts - starts > (START_TILES if may_split else total)
     cuts = np.where(is_inside, cuts, starts)
 
     points = np.concatenate([edges, cuts[is_inside]])
-    points.sort()
-    request = edges.searchsorted(points[:-1], "right") - 1
+    points.sort(kind="stable")
+    request = edges[1:].searchsorted(points[:-1], "right")
     origins = (first_tiles - edges[:-1] - START_TILES)[request]
     first = np.maximum((origins + points[:-1]) * tile, firsts[request])
     end = np.minimum((origins + points[1:]) * tile, ends[request])
     pieces = np.bincount(request)
-    is_part = pieces[request] > 1
-    slot = np.where(is_part, is_part.cumsum() - 1, WHOLE)
-    (split,) = (pieces > 1).nonzero()
+    is_split = pieces > 1
+    (split,), (parts,) = is_split.nonzero(), is_split[request].nonzero()
+    slot = np.full(len(request), WHOLE)
+    slot[parts] = np.arange(len(parts))
     share_edges, slots = points.searchsorted(cuts), pieces[split]
     return Schedule(
         _table(workers, share_edges[:-1], share_edges[1:]),
         _table(len(spans) + workers, request, pages_at[request], first, end, slot),
-        _table(workers, split, slots.cumsum() - slots, slots),
+        _table(workers, split, np.add.accumulate(slots) - slots, slots),
     )
 
 
 def _table(rows: int, *columns: np.ndarray) -> np.ndarray:
-    table = np.zeros((rows, len(columns)), np.int32)
-    table.T[:, : len(columns[0])] = columns
-    return table
+    table = np.zeros((len(columns), rows), np.int32)
+    table[:, : len(columns[0])] = columns
+    return table.T

@@ -40,14 +40,31 @@ class GraphBuffers(NamedTuple):
                 f"last_page_len has {len(table.last_page_len)} requests; expected the {len(self.last_page_len)} of "
                 f"{BUFFER_NAMES[2]}, since use_cuda_graph fixes the batch size. Pad it with requests that have no page"
             )
-        if len(table.indices) > len(self.indices):
+        if table.entries > len(self.indices):
             raise ValueError(
-                f"indptr[-1] is {len(table.indices)}; expected at most the {len(self.indices)} of {BUFFER_NAMES[1]}"
+                f"indptr[-1] is {table.entries}; expected at most the {len(self.indices)} of {BUFFER_NAMES[1]}"
             )
 
     def fill(self, table: PageTable) -> None:
-        for buffer, contents in zip(self, table, strict=True):
-            buffer[: len(contents)].copy_(torch.from_numpy(contents))
+        self.indptr.copy_(torch.from_numpy(table.indptr))
+        self.last_page_len.copy_(torch.from_numpy(table.last_page_len))
+
+
+def room_for_pages(entries: int, old: Tensor | None, device: torch.device) -> Tensor:
+    """A power of two, so that growing requests keep the layouts that `run` was planned for."""
+    room = 1 << entries.bit_length()
+    if old is not None and old.shape[0] == room:
+        return old
+    with torch.inference_mode(False):
+        return torch.zeros(room, dtype=torch.int32, device=device)
+
+
+def copy_pages(target: Tensor, indices: Tensor, entries: int) -> None:
+    """Pages that are on the device already are copied there, which spares the host an upload."""
+    source = indices if indices.shape[0] == entries else indices[:entries]
+    # torch refuses a copy between parts of one buffer that overlap.
+    is_own = source.untyped_storage().data_ptr() == target.untyped_storage().data_ptr()
+    target[:entries].copy_(source.clone() if is_own else source)
 
 
 class Tables:
@@ -57,20 +74,23 @@ class Tables:
         self.shapes = shapes
         # Each starts on a 16-byte boundary, or else a new batch size would make Triton compile again.
         step = VECTOR_BYTES // 4
-        self._starts = np.cumsum([0, *(-(-math.prod(shape) // step) * step for shape in shapes)]).tolist()
+        starts = np.cumsum([0, *(-(-math.prod(shape) // step) * step for shape in shapes)]).tolist()
+
+        def carve(memory: Tensor) -> list[Tensor]:
+            return [memory[at : at + math.prod(shape)].view(shape) for at, shape in zip(starts, shapes, strict=False)]
+
         # A plan made under inference mode may be filled again outside it.
         with torch.inference_mode(False):
-            self._memory = torch.zeros(self._starts[-1], dtype=torch.int32, device=device)
-            starts = zip(self._starts, shapes, strict=False)
-            self.views = [self._memory[at : at + math.prod(shape)].view(shape) for at, shape in starts]
-        self._staged = np.zeros(self._starts[-1], np.int32)
+            self._memory = torch.zeros(starts[-1], dtype=torch.int32, device=device)
+            self._staged = torch.zeros(starts[-1], dtype=torch.int32, device="cpu")
+            self.views = carve(self._memory)
+            self._staged_views = [view.numpy() for view in carve(self._staged)]
 
     def fill(self, arrays: list[np.ndarray]) -> None:
-        """The last array may be shorter than its shape, and the rest of it is not copied."""
-        for at, array in zip(self._starts, arrays, strict=False):
-            self._staged[at : at + array.size] = array.ravel()
-        used = self._starts[-2] + arrays[-1].size
-        self._memory[:used].copy_(torch.from_numpy(self._staged[:used]))
+        """This waits for the device, and so also for the copies before it."""
+        for view, array in zip(self._staged_views, arrays, strict=True):
+            view[...] = array
+        self._memory.copy_(self._staged)
 
 
 def check_workspace(workspace: Tensor) -> None:

@@ -1,6 +1,7 @@
 """FlashInfer's wrapper: `plan` checks a page table and shares out its tokens, and `run` attends to them."""
 
-from typing import Any, NamedTuple
+import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,22 +9,10 @@ from torch import Tensor
 from kernellib.ops._checks import check_is_tensor
 from kernellib.ops.paged_decode import _options, _plan, _schedule, _tables
 from kernellib.ops.paged_decode._arguments import AXES
-from kernellib.ops.paged_decode._options import number, refuse_lacking, whole_number
-from kernellib.ops.paged_decode._page_table import MAX_TOKENS, PageTable, read_page_table
+from kernellib.ops.paged_decode._options import Settings, number, read_settings, refuse_lacking, whole_number
+from kernellib.ops.paged_decode._page_table import PageTable, read_page_table
 
 Cache = Tensor | tuple[Tensor, Tensor]
-
-
-class _Settings(NamedTuple):
-    """What a captured graph holds as constants, under the names that `plan` gives them."""
-
-    num_qo_heads: int
-    num_kv_heads: int
-    head_dim: int
-    page_size: int
-    q_data_type: torch.dtype
-    logits_soft_cap: float
-    sm_scale: float
 
 
 class BatchDecodeWithPagedKVCacheWrapper:
@@ -60,8 +49,10 @@ class BatchDecodeWithPagedKVCacheWrapper:
             buffers: Any = (paged_kv_indptr_buffer, paged_kv_indices_buffer, paged_kv_last_page_len_buffer)
             self._buffers = _tables.GraphBuffers(*buffers)
             self._buffers.check(float_workspace_buffer.device)
-        self._settings: _Settings | None = None
+        self._settings: Settings | None = None
         self._tables: _tables.Tables | None = None
+        self._pages: Tensor | None = None
+        self._given: tuple[object, ...] = ()
 
     def plan(
         self,
@@ -100,45 +91,34 @@ class BatchDecodeWithPagedKVCacheWrapper:
             disable_split_kv: never cut a request, so that its bits do not depend on the rest of the batch.
         """
         refuse_lacking("plan", lacking | {"pos_encoding_mode": pos_encoding_mode}, _options.LACKING_IN_PLAN)
-        heads, kv_heads = whole_number("num_qo_heads", num_qo_heads, 1), whole_number("num_kv_heads", num_kv_heads, 1)
-        if heads % kv_heads:
-            raise ValueError(f"num_qo_heads is {heads}; expected a multiple of num_kv_heads = {kv_heads}")
-        if whole_number("head_dim", head_dim, 1) not in _options.HEAD_SIZES:
-            raise ValueError(f"head_dim is {head_dim}; expected 64, 128 or 256")
-        if (soft_cap := number("logits_soft_cap", logits_soft_cap, 0.0)) < 0:
-            raise ValueError(f"logits_soft_cap is {soft_cap}; expected a positive number, or 0 or None for no cap")
-        dtypes = {"q_data_type": q_data_type, "kv_data_type": kv_data_type, "o_data_type": o_data_type}
-        settings = _Settings(
-            heads,
-            kv_heads,
-            int(head_dim),
-            whole_number("page_size", page_size, 1, MAX_TOKENS),
-            _options.common_dtype(dtypes | {"data_type": data_type}),
-            soft_cap,
-            number("sm_scale", sm_scale, int(head_dim) ** -0.5),
-        )
+        given = (num_qo_heads, num_kv_heads, head_dim, page_size, logits_soft_cap, sm_scale)
+        dtypes = (q_data_type, kv_data_type, o_data_type, data_type)
+        # A server passes the very same objects at every step, and checking them takes a tenth of a plan's time.
+        is_repeated = all(map(operator.is_, (*given, *dtypes), self._given))
+        settings = self._settings if self._settings and is_repeated else read_settings(*given, dtypes)
         window_left = whole_number("window_left", window_left, -1)
         if self._workspace.is_cuda and torch.cuda.is_current_stream_capturing():
             raise ValueError(
                 "plan() was called while a CUDA graph is captured; expected it before, and between replays"
             )
-        table = read_page_table(indptr, indices, last_page_len, settings.page_size)
+        table, top_page = read_page_table(indptr, indices, last_page_len, settings.page_size)
         if self._buffers is not None:
             self._buffers.check_room(table)
             self._check_unchanged(settings)
-        self._adopt(table, settings, window_left, may_split=not disable_split_kv)
+        self._adopt(table, indices, settings, window_left, may_split=not disable_split_kv)
+        self._top_page, self._given = top_page, (*given, *dtypes)
 
     begin_forward = plan
 
-    def _check_unchanged(self, settings: _Settings) -> None:
-        for name, new, old in zip(_Settings._fields, settings, self._settings or settings, strict=True):
+    def _check_unchanged(self, settings: Settings) -> None:
+        for name, new, old in zip(Settings._fields, settings, self._settings or settings, strict=True):
             if new != old:
                 raise ValueError(
                     f"{name} is {new}; expected the {old} of the first plan, which a captured graph would go on using. "
                     "Make another wrapper"
                 )
 
-    def _adopt(self, table: PageTable, settings: _Settings, window_left: int, may_split: bool) -> None:
+    def _adopt(self, table: PageTable, indices: Tensor, settings: Settings, window_left: int, may_split: bool) -> None:
         device = self._workspace.device
         workers = _plan.count_workers(device, settings.num_qo_heads, settings.num_kv_heads)
         partial_shape = (_schedule.slots_needed(workers), settings.num_qo_heads, settings.head_dim + 1)
@@ -147,20 +127,17 @@ class BatchDecodeWithPagedKVCacheWrapper:
         spans = table.spans(settings.page_size, window_left)
         arrays = [spans, *_schedule.make_schedule(spans, workers, _plan.tile_tokens(settings.head_dim), may_split)]
         shapes = [array.shape for array in arrays]
-        if self._buffers is None:
-            # Room for a power of two, so that growing requests keep the layouts that `run` was planned for.
-            arrays, shapes = [*arrays, table.indices], [*shapes, (1 << len(table.indices).bit_length(),)]
         if self._tables is None or self._tables.shapes != shapes:
             self._tables = _tables.Tables(shapes, device)
-        self._tables.fill(arrays)
-        views = self._tables.views
         if self._buffers is None:
-            self._planned = [views[-1], *views[:-1]]
+            self._pages = _tables.room_for_pages(table.entries, self._pages, device)
         else:
+            self._pages = self._buffers.indices
             self._buffers.fill(table)
-            self._planned = [self._buffers.indices, *views]
-        self._settings, self._window_left, self._top_page = settings, window_left, table.top_page()
-        self._may_split = may_split
+        _tables.copy_pages(self._pages, indices, table.entries)
+        self._tables.fill(arrays)
+        self._planned = [self._pages, *self._tables.views]
+        self._settings, self._window_left, self._may_split = settings, window_left, may_split
 
     def run(
         self,
