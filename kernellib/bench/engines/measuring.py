@@ -19,7 +19,7 @@ from kernellib.bench.engines.children import Child, ChildError
 from kernellib.bench.engines.setups import SETUPS, Setup
 
 # Where the host bounds a step, rounds differ by tens of percent. All of them together must fit a request's `ROOM`.
-ROUNDS, STEPS = 20, 30
+ROUNDS, STEPS = 36, 10
 # Checks that are still running this long before the time limit are paused, so that the timings have the GPU alone.
 SECONDS_FOR_TIMING = 300
 SIDES = ("vllm", "plugin")
