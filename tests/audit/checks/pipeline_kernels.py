@@ -303,7 +303,7 @@ int t = threadIdx.x;
 }}"""
 
     def launch():
-        out, x = torch.zeros(1 << 28, device="cuda"), torch.randn(1 << 28, device="cuda")
+        out, x = torch.zeros(max(1 << 28, 128 * blocks), device="cuda"), torch.randn(1 << 28, device="cuda")
         lengths = torch.randint((longest or 0) + 1, (blocks,), device="cuda", dtype=torch.int32)
         if "request" in body:
             lengths = torch.tensor([request * 7 % 13 for request in range(32)], device="cuda", dtype=torch.int32)

@@ -17,6 +17,7 @@ RIGHT = {
     "many counted stages": (COUNTED, {"n": 5000}),
     "many stages ahead": (AHEAD, {"n": 5000}),
     "more stages in each block": (RING, {"TILES": "blockIdx.x % 20", "blocks": 100_000}),
+    "more blocks than can be listed": (RING, {"TILES": "2 + blockIdx.x / 3000000", "blocks": 15_000_000}),
     "any length": (RING, {"TILES": "lengths[blockIdx.x]", "longest": 40}),
     "any length of counted stages": (COUNTED, {"TILES": "lengths[blockIdx.x]", "longest": 9}),
     "a peek before the wait": (
@@ -36,6 +37,11 @@ FAULTY = {
     "a refill in one block of many": (
         RING,
         {"UNTIL_EMPTY": "", "TILES": "3 + (blockIdx.x == 777)", "blocks": 999},
+        "race",
+    ),
+    "a refill in the middle of more blocks than can be listed": (
+        RING,
+        {"UNTIL_EMPTY": "", "TILES": "3 + (blockIdx.x == 7654321)", "blocks": 15_000_000},
         "race",
     ),
     "a refill at one length": (RING, {"UNTIL_EMPTY": "", "TILES": "lengths[blockIdx.x]", "longest": 4}, "race"),

@@ -23,11 +23,12 @@ from kernellib.audit.analysis.proof.evaluation import variables_in
 from kernellib.audit.analysis.proof.replay import Point, Replay
 from kernellib.audit.analysis.proof.solver import Solver
 from kernellib.audit.analysis.symbolic.expression import INVENTED, ZERO, Atom, Expr, symbol
+from kernellib.audit.analysis.symbolic.logic import all_of, any_of, differs
 from kernellib.audit.analysis.symbolic.rewrite import substitution
 from kernellib.audit.model.records import Launch
 from kernellib.audit.ptx.syntax import Instruction
 
-_MOST_POINTS = 1 << 22
+_MOST_POINTS, _MOST_SOLVED_KINDS = 1 << 22, 32
 # The work is counted in events that are run, some 5 microseconds each, so that the verdict is the same on any machine.
 _MOST_WORK = 1_500_000
 _WORK_OF_AN_ACTION, _TIMES_FOR_AN_EVENT = 20, 200
@@ -150,14 +151,30 @@ class _Explorer:
         variables = [it for it in variables_in(exprs) if not it.uses & varying]
         is_whole = points.n_points(variables) <= _MOST_POINTS
         columns = points.grid(variables, None if is_whole else int(_MOST_POINTS ** (1 / len(variables))) // 2 * 2)
-        size = max(map(len, columns.values()), default=1)
-        if size:
-            firsts = np.sort(points.classes(points.telling_parts(exprs, varying), columns, size)[0])
+        parts, kinds = points.telling_parts(exprs, varying), []
+        if size := max(map(len, columns.values()), default=1):
+            firsts = np.sort(points.classes(parts, columns, size)[0])
             # The last is often the longest, and so the likeliest to go wrong if there is no time for all.
             for first in (*firsts[:1], *firsts[1:][-1:], *firsts[1:-1]):
-                yield {atom: int(column[first]) for atom, column in columns.items()}
+                kinds.append({atom: int(column[first]) for atom, column in columns.items()})
+                yield kinds[-1]
         if not is_whole:
-            raise NotModelledError(None, _TOO_MUCH)
+            yield from self._other_kinds(parts, variables, kinds)
+
+    def _other_kinds(
+        self, parts: list[Expr], variables: list[Atom], kinds: list[dict[Atom, int]]
+    ) -> Iterator[dict[Atom, int]]:
+        """Where the clusters are too many to list, the solver looks for one that is unlike all the `kinds` so far."""
+        while 0 < len(kinds) <= _MOST_SOLVED_KINDS:
+            known = [Replay(Point(0, fixed)) for fixed in kinds]
+            answer = self._solver.decide(all_of(any_of(differs(it, at.machine(it)) for it in parts) for at in known))
+            if answer.refuted:
+                return
+            if answer.witness is None:
+                break
+            kinds.append({atom: answer.witness.machine(atom.expr) for atom in variables})
+            yield kinds[-1]
+        raise NotModelledError(None, _TOO_MUCH)
 
     def _run_cluster(self, traces: list[np.ndarray]) -> Result:
         first = self._run(traces, Schedule(), by_warp=False)
