@@ -155,6 +155,11 @@ class Recording:
             self.branches[-1] = replace(self.branches[-1], winners=Winners(tuning_key, configs))
         return configs[0]
 
+    def winner_so_far(self, tuning_key: Hashable) -> str | None:
+        """None unless this call of the case has already learnt it."""
+        chosen = (it.winners for it in reversed(self.branches) if it.winners is not None)
+        return next((it.configs[0] for it in chosen if it.tuning_key == tuning_key), None)
+
     def _branch(self, check: Check | None, for_the_sample: bool | None) -> bool:
         place = len(self.branches)
         if self.planned is None:

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import math
+import operator
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +17,8 @@ import triton.compiler
 from triton.runtime.autotuner import Autotuner, Config
 
 from kernellib.audit.capture import patches, recording
-from kernellib.audit.capture.compilers import triton_sizes
-from kernellib.audit.capture.compilers.triton_winner import AnyWinner
+from kernellib.audit.capture.compilers import triton_sizes, triton_winner
+from kernellib.audit.capture.compilers.triton_winner import AnyWinner, state_of
 from kernellib.audit.capture.launching import Effects
 from kernellib.audit.capture.tensors import memory
 from kernellib.audit.model.findings import Write
@@ -53,6 +54,8 @@ class Tuning:
         default_factory=lambda: ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_COMPILERS))
     )
     compiled: dict[str, Future[Any]] = field(default_factory=dict)
+    # Whether the grid's callback or a hook has stored something, which then tells what was launched last.
+    has_leaked: bool = False
 
     @property
     def winner(self) -> str | None:
@@ -74,6 +77,7 @@ def tuning_of(kernel: Any) -> Tuning | None:
 def install() -> None:
     for name, mock in (("run", _run), ("prune_configs", _prune), ("_bench", _bench)):
         patches.replace(Autotuner, name, mock)
+    triton_winner.install()
     patches.replace(triton.compiler, "compile", _compile)
     patches.wrap(ast, "parse", parse_in_turn)
 
@@ -87,7 +91,7 @@ def parse_in_turn(parse: Any, *args: Any, **kwargs: Any) -> Any:
 def _run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     # A remembered winner would hide the other configurations. A choice that the user has put in the cache stays.
     for key in vars(tuner).pop("audited_keys", ()):
-        tuner.cache.pop(key, None)
+        tuner.cache.data.pop(key, None)
     tuning, chosen_by_the_user = Tuning(tuner, args), set(tuner.cache)
     if chosen_by_the_user:
         triton_sizes.fix_values(*args, *kwargs.values())
@@ -95,6 +99,11 @@ def _run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     token = _tuning.set(tuning)
     try:
         result = _real_run(tuner, *args, **kwargs)
+        if tuning.has_leaked and len(tuning.timed) > 1:
+            winner = AnyWinner(tuning.key, tuning.timed).choose()
+            tuner.cache.update(dict.fromkeys(tuner.cache.keys() - chosen_by_the_user, winner))
+            tuning.config = str(winner)
+            result = _real_run(tuner, *args, **kwargs)
     finally:
         _tuning.reset(token)
         tuning.compilers.shutdown(cancel_futures=True)
@@ -102,8 +111,8 @@ def _run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         with memory.unmocked():
             _apply_any_of(tuning.deferred_writes)
     if len(tuning.timed) > 1:
-        tuner.best_config = AnyWinner(tuning.key, tuning.timed)
-        tuner.cache.update(dict.fromkeys(tuner.audited_keys, tuner.best_config))
+        tuner.best_config = any_winner = AnyWinner(tuning.key, tuning.timed)
+        tuner.cache.update(dict.fromkeys(tuner.audited_keys, any_winner))
     if tuning.n_discarded > 0:
         recording.current().note(
             f"Triton discards {tuning.n_discarded} of the {len(tuner.configs)} autotune configurations of "
@@ -162,6 +171,8 @@ def _prune(tuner: Any, kwargs: dict[str, Any]) -> list[Any]:
         run.autotune_candidates[key] = _real_prune(tuner, kwargs)
     configs = run.autotune_candidates[key]
     tuning.n_discarded = len(tuner.configs) - len(configs)
+    if (winner := run.winner_so_far(key)) is not None:
+        configs = [config for config in configs if str(config) == winner][:1]
     if len(configs) == 1:
         tuning.config = str(configs[0])
     elif run.all_configs:
@@ -181,8 +192,11 @@ def _bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         return _NOT_RUN
     # The winner is launched afterwards in any case, so here it need only compile.
     tuning.config, tuning.compile_only = str(config), tuning.winner is None
-    n_launches = len(tuning.deferred_writes)
+    n_launches, callbacks = len(tuning.deferred_writes), (kwargs.get("grid"), config.pre_hook)
+    before = state_of(callbacks)
     times = _launch_once(tuner, args, config, kwargs)
+    after = state_of(callbacks)
+    tuning.has_leaked |= len(before) != len(after) or any(map(operator.is_not, before, after))
     if tuning.is_new_key and len(tuning.deferred_writes) > n_launches and _forget_what_repeats_change(tuning):
         _launch_once(tuner, args, config, kwargs)
     if times[0] == math.inf:

@@ -1,35 +1,100 @@
-"""An autotuner's `best_config`, which on a GPU may be any configuration that was timed."""
+"""An autotuner's winner, which on a GPU may be any configuration that was timed, and how Python learns it.
 
-from collections.abc import Hashable, Mapping
+Code that learns it gets a real configuration, and the case is run again for each of the others.
+"""
+
+import contextlib
+from collections import UserDict
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from triton.runtime.autotuner import Config
+import torch
+from triton.runtime.autotuner import Autotuner, Config
+from triton.runtime.jit import KernelInterface
 
-from kernellib.audit.capture import recording
+from kernellib.audit.capture import frames, patches, recording
+
+# A callback seldom reaches more than a few dozen objects.
+_MOST_OBJECTS = 2000
+_OPAQUE = (type, ModuleType, torch.Tensor, KernelInterface)
 
 
-class AnyWinner(Config):
-    """It prints as the first configuration. Any other use runs the case once for each that may win."""
+@dataclass(frozen=True)
+class AnyWinner:
+    tuning_key: Hashable
+    configs: Mapping[str, Config]
 
-    def __init__(self, tuning_key: Hashable, configs: Mapping[str, Config]) -> None:
-        self._tuning_key, self._configs = tuning_key, configs
+    def choose(self) -> Config:
+        return self.configs[recording.current().choose_winner(self.tuning_key, tuple(self.configs))]
 
-    def __getattribute__(self, name: str) -> Any:
-        if name.startswith("_") and name != "__dict__":
-            return super().__getattribute__(name)
-        return getattr(self._chosen(), name)
 
-    def __str__(self) -> str:
-        return next(iter(self._configs))
+def _chosen(held: Any) -> Any:
+    return held.choose() if isinstance(held, AnyWinner) else held
 
-    def __eq__(self, other: Any) -> bool:
-        return self._chosen() == other
 
-    def __hash__(self) -> int:
-        return hash(self._chosen())
+class _Cache(UserDict[Any, Any]):
+    def __getitem__(self, key: Any) -> Any:
+        return _chosen(self.data[key])
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._chosen().__reduce_ex__(protocol)
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
-    def _chosen(self) -> Config:
-        return self._configs[recording.current().choose_winner(self._tuning_key, tuple(self._configs))]
+
+def _best_config(tuner: Any) -> Any:
+    if "best_config" not in vars(tuner):
+        raise AttributeError(f"{type(tuner).__name__!r} object has no attribute 'best_config'")
+    return _chosen(vars(tuner)["best_config"])
+
+
+def _cache(tuner: Any) -> _Cache:
+    if not isinstance(vars(tuner)["cache"], _Cache):
+        vars(tuner)["cache"] = _Cache(vars(tuner)["cache"])
+    return vars(tuner)["cache"]
+
+
+def _store(name: str, tuner: Any, value: Any) -> None:
+    vars(tuner)[name] = value
+
+
+def install() -> None:
+    """Triton keeps both on each autotuner, so its class has neither."""
+    for name, read in (("best_config", _best_config), ("cache", _cache)):
+        patches.add(Autotuner, name, property(read, partial(_store, name)))
+
+
+def state_of(callbacks: Iterable[Any]) -> list[Any]:
+    """The objects that these reach without their arguments. A callback that changes them has passed something on."""
+    found, seen = [it for it in callbacks if callable(it)], set()
+    for holder in found:
+        if id(holder) not in seen and len(found) < _MOST_OBJECTS:
+            seen.add(id(holder))
+            found += _held_by(holder)
+    return found
+
+
+def _held_by(holder: Any) -> list[Any]:
+    # `isinstance` would ask a mock for its class, which may count as a use of its value.
+    kind = type(holder)
+    if kind is FunctionType:
+        return [] if frames.is_machinery(holder.__code__.co_filename) else _variables_of(holder)
+    if kind in (MethodType, BuiltinMethodType):
+        return [holder.__self__, getattr(holder, "__func__", None)]
+    if kind is partial:
+        return [holder.func, holder.args, holder.keywords]
+    if issubclass(kind, dict):
+        return [*dict.keys(holder), *dict.values(holder)]
+    if issubclass(kind, list | tuple | set):
+        return list(holder)
+    is_opaque = issubclass(kind, _OPAQUE) or kind.__module__.startswith("kernellib.audit.")
+    return [] if is_opaque else list(getattr(holder, "__dict__", {}).values())
+
+
+def _variables_of(function: FunctionType) -> list[Any]:
+    variables = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            variables.append(cell.cell_contents)
+    return [*variables, *(function.__defaults__ or ())]

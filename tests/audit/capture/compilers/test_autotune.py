@@ -5,6 +5,7 @@ import copy
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -117,6 +118,11 @@ BLOCK_OF_THE_WINNER = {
     "vars": lambda kernel: vars(kernel.best_config)["kwargs"]["BLOCK"],
     "copy": lambda kernel: copy.deepcopy(kernel.best_config).kwargs["BLOCK"],
     "equality": lambda kernel: kernel.configs[kernel.configs.index(kernel.best_config)].kwargs["BLOCK"],
+    "identity": lambda kernel: next(it.kwargs["BLOCK"] for it in kernel.configs if it is kernel.best_config),
+    "identity in the cache": lambda kernel: next(
+        it.kwargs["BLOCK"] for it in kernel.configs if any(it is other for other in kernel.cache.values())
+    ),
+    "text": lambda kernel: int(str(kernel.best_config).split(",")[0].removeprefix("BLOCK: ")),
     "hash": lambda kernel: {it: it.kwargs["BLOCK"] for it in kernel.configs}[kernel.best_config],
 }
 
@@ -144,9 +150,60 @@ def test_the_winner_may_be_given_to_another_autotuner(run_all_configs):
     run_all_configs(lambda: launch(tuned(won(32, 64).best_config), 32), "fault")
 
 
-def test_printing_the_winner_does_not_run_the_case_again(run_all_configs):
+def in_a_dict():
+    kept = {}
+    return lambda block: kept.update(block=block), lambda: kept["block"]
+
+
+def in_a_list():
+    kept = []
+    return kept.append, lambda: kept[-1]
+
+
+def in_an_object():
+    kept = SimpleNamespace()
+    return lambda block: setattr(kept, "block", block), lambda: kept.block
+
+
+def in_a_variable():
+    kept = None
+
+    def keep(block):
+        nonlocal kept
+        kept = block
+
+    return keep, lambda: kept
+
+
+@pytest.mark.parametrize("by_hook", [False, True])
+@pytest.mark.parametrize("place", [in_a_dict, in_a_list, in_an_object, in_a_variable])
+def test_a_callback_that_keeps_its_configuration_learns_the_winner(run_all_configs, place, by_hook):
+    def case(n):
+        keep, recall = place()
+        hook = (lambda meta: keep(meta["BLOCK"])) if by_hook else None
+        grid = (1,) if by_hook else lambda meta: keep(meta["BLOCK"]) or (1,)
+        kernel = tuned(*(triton.Config({"BLOCK": block}, pre_hook=hook) for block in (16, 64, 32)))
+        kernel[grid](torch.empty(64, dtype=torch.int32, device="cuda"), 64)
+        fill[(1,)](torch.empty(n, dtype=torch.int32, device="cuda"), n, BLOCK=recall())
+
+    run_all_configs(lambda: case(64))
+    run = run_all_configs(lambda: case(32), "fault")
+    assert [run.config_of(it).split(",")[0] for it in run.findings] == ["BLOCK: 64"]
+
+
+def test_a_later_call_launches_only_the_winner_that_python_has_read(run_all_configs):
+    def case(n):
+        kernel = won(32, 64)
+        out = torch.empty(kernel.best_config.kwargs["BLOCK"], dtype=torch.int32, device="cuda")
+        kernel[(1,)](out, n)
+
+    run_all_configs(lambda: case(128))
+    run_all_configs(lambda: case(256), "fault")
+
+
+def test_a_grid_that_keeps_nothing_does_not_run_the_case_again(run_all_configs):
     def case():
-        print(won(32, 64).best_config)
+        won(32, 64)
         launch(tuned(16), 16)
 
     assert len(run_all_configs(case).launches) == len(run_all_configs(lambda: won(32, 64)).launches) + 1
@@ -156,9 +213,12 @@ def test_running_the_case_again_adds_nothing_to_its_peak_memory(run_all_configs)
     def case(read):
         cycle = [torch.empty(10**6, device="cuda")]
         cycle.append(cycle)
-        read(won(16, 32, 64).best_config)
+        read(won(16, 32, 64))
 
-    once, thrice = (run_all_configs(lambda read=read: case(read)).ending.peak_bytes for read in (str, vars))
+    once, thrice = (
+        run_all_configs(lambda read=read: case(read)).ending.peak_bytes
+        for read in (id, lambda kernel: kernel.best_config)
+    )
     assert 4e6 < thrice == once < 5e6
 
 
