@@ -51,7 +51,8 @@ def read_page_table(indptr: Tensor, indices: Tensor, last_page_len: Tensor, page
     """Check every value, and return the highest page too. Entries that no request owns may hold anything."""
     for name, tensor in [("indptr", indptr), ("indices", indices), ("last_page_len", last_page_len)]:
         check_index_vector(name, tensor)
-    offsets, last = indptr.cpu().numpy(), last_page_len.cpu().numpy()
+    # These are copies, since on the CPU the arguments may be parts of the buffers that a plan fills.
+    offsets, last = indptr.cpu().numpy().copy(), last_page_len.cpu().numpy().copy()
     if len(offsets) != len(last) + 1:
         raise ValueError(f"indptr has {len(offsets)} entries; expected one more than last_page_len's {len(last)}")
 

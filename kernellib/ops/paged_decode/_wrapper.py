@@ -133,8 +133,10 @@ class BatchDecodeWithPagedKVCacheWrapper:
             self._pages = _tables.room_for_pages(table.entries, self._pages, device)
         else:
             self._pages = self._buffers.indices
-            self._buffers.fill(table)
+        # The pages go first, since the caller may hold them in memory that the other tables are written to.
         _tables.copy_pages(self._pages, indices, table.entries)
+        if self._buffers is not None:
+            self._buffers.fill(table)
         self._tables.fill(arrays)
         self._planned = [self._pages, *self._tables.views]
         self._settings, self._window_left, self._may_split = settings, window_left, may_split

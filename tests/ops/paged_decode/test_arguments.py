@@ -177,3 +177,12 @@ def test_upstreams_spellings_and_idle_values_are_accepted():
     assert_rows_close(output, REQUESTS.expected()[0])
     assert wrapper.is_cuda_graph_enabled
     assert all(torch.equal(buffer[: len(given)], given) for buffer, given in zip(buffers, table, strict=True))
+
+
+@pytest.mark.parametrize("name", ["indptr", "indices"])
+def test_an_argument_may_overlap_the_buffers_that_a_plan_fills(name):
+    memory = int32([0] * 20)
+    wrapper = CUDAGraphBatchDecodeWithPagedKVCacheWrapper(new_wrapper()._workspace, memory[:3], memory[8:], memory[3:5])
+    memory[1:4] = getattr(REQUESTS, name)
+    REQUESTS.plan(wrapper, **{name: memory[1:4]})
+    assert_rows_close(wrapper.run(Q, CACHE), REQUESTS.expected()[0])
