@@ -1,4 +1,4 @@
-"""A tile's scores: 16 keys on the rows of `mma`, times up to 8 query heads on its columns."""
+"""A tile's scores: 16 keys on the rows of `mma`, times each octet of query heads on its columns."""
 
 import math
 from collections.abc import Sequence
