@@ -14,17 +14,22 @@ AUDITOR = f"{Path(__file__).parents[1]}/"
 _TORCH, _TRITON = f"{Path(torch.__file__).parent}/", f"{Path(triton.__file__).parent}/"
 # The last is the name that torch gives the Python code of a traced graph.
 _MACHINERY: tuple[str, ...] = (AUDITOR, _TORCH, _TRITON, "<frozen ", "<eval_with_key>")
+_is_machinery: dict[str, bool] = {}
 
 
 def add_generated_code(folder: Path) -> None:
     """The code that a compiler writes into this folder belongs to the line that called it."""
     global _MACHINERY
     _MACHINERY += (f"{folder}/",)
+    _is_machinery.clear()
 
 
 def is_machinery(file: str) -> bool:
     """Whether code in this file only passes the user's calls along."""
-    return file.startswith((*_MACHINERY, *folders("cutlass", "tvm_ffi", "wrapt", "_pytest")))
+    # A file's package has been imported by the time that its code runs, so the answer does not change.
+    if file not in _is_machinery:
+        _is_machinery[file] = file.startswith((*_MACHINERY, *folders("cutlass", "tvm_ffi", "wrapt", "_pytest")))
+    return _is_machinery[file]
 
 
 def is_installed(file: str) -> bool:

@@ -70,6 +70,20 @@ class _Cache(FileCacheManager):
     user's cache cannot be read or written, kernels are compiled again.
     """
 
+    def __init__(self, key: str) -> None:
+        """The files get no folder of their own, since removing a folder can take as long as loading a kernel."""
+        self.key, self.cache_dir = key, triton.knobs.cache.dir
+        Path(self.cache_dir).mkdir(parents=True, exist_ok=True)
+
+    def _make_path(self, filename: str) -> str:
+        return f"{self.cache_dir}/{self.key}.{filename}"
+
+    def put(self, data: object, filename: str, binary: bool = True) -> str:
+        # Two threads may compile the same kernel, and neither must read a file that the other has half written.
+        draft = Path(self.cache_dir, f"draft-{uuid.uuid4()}")
+        draft.write_bytes(data if isinstance(data, bytes) else str(data).encode())
+        return str(draft.replace(self._make_path(filename)))
+
     def get_group(self, filename: str) -> dict[str, str] | None:
         with contextlib.suppress(OSError, RuntimeError, EOFError, ValueError, zlib.error):
             files = json.loads(gzip.decompress(self._archive().read_bytes()))

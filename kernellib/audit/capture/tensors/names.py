@@ -26,7 +26,7 @@ def variable_names(tensor: torch.Tensor) -> tuple[str, ...]:
     frame: FrameType | None = sys._getframe()
     most = _MOST_MEMBERS
     while frame is not None:
-        if not variables and frame.f_globals.get("__name__", "").startswith("triton."):
+        if not variables and _is_tritons(frame):
             # Triton asks for each address at each launch, and its tensors are named after its parameters.
             most = 0
         if not is_machinery(frame.f_code.co_filename):
@@ -35,6 +35,12 @@ def variable_names(tensor: torch.Tensor) -> tuple[str, ...]:
     wanted = [tensor] if tensor._base is None else [tensor, tensor._base]
     groups = variables, list(itertools.islice(_members(variables), most))
     return tuple(name for group in groups for it in wanted for name, value in group if value is it)
+
+
+def _is_tritons(frame: FrameType) -> bool:
+    """The function that Triton generates to bind a kernel's arguments has no module, and belongs to its caller."""
+    owner = frame.f_back if frame.f_code.co_filename == "<string>" and frame.f_back else frame
+    return owner.f_globals.get("__name__", "").startswith("triton.")
 
 
 def _members(variables: list[Variable]) -> Iterator[Variable]:
