@@ -118,6 +118,12 @@ def test_a_mistake_is_a_fault(run_case, name):
     assert run_case(case(kernel, **changes), "fault").findings[0].kind == kind
 
 
+def test_the_run_of_one_launch_serves_another_only_if_its_blocks_do_the_same(run_case):
+    """All these launches have the same code, whose fourth stage overwrites the first."""
+    for longest, outcome in ((3, "clean"), (4, "fault"), (2, "clean"), (5, "fault")):
+        run_case(case(RING, UNTIL_EMPTY="", TILES="lengths[blockIdx.x]", longest=longest), outcome)
+
+
 def test_a_pipeline_of_cute_dsl_is_proved(run_case):
     run_case(cute_pipelines.case)
 

@@ -1,7 +1,8 @@
 """Runs one block or cluster of each kind that a launch has. Two are of a kind if their traces are equal."""
 
+import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -38,6 +39,9 @@ _OTHER_SCHEDULES = (
     *(Schedule(seed=it) for it in range(4)),
 )
 _TOO_MUCH = "the blocks of this launch do too many different things"
+_MOST_REMEMBERED = 256
+# The blocks of a kernel do the same at most sizes, so later launches share these results. Each has the work it took.
+_results: dict[Hashable, tuple[Result, int]] = {}
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,7 @@ class _Explorer:
         self, launch: Launch, programs: Sequence[Expr], solver: Solver, messages: Mapping[Element, int]
     ) -> None:
         self._new_turns = partial(Turns, messages, math.prod(launch.block))
+        self._messages = frozenset(messages.items())
         self.found, self._solver, self._work = Exploration(), solver, 0
         self._n_threads, self._events = math.prod(launch.block), Events()
         self._touches: dict[tuple[bytes, ...], Touches] = {}
@@ -138,7 +143,7 @@ class _Explorer:
             if (key := tuple(it[it != 0].tobytes() for it in traces)) in self._done:
                 continue
             self._done.add(key)
-            self._note(self._run_cluster(traces), layouts, fixed, is_real=not certainty.lost_order)
+            self._note(self._result_of(traces), layouts, fixed, is_real=not certainty.lost_order)
             if self.found.surely_hangs or _has_a_certain_race(self.found):
                 raise NotModelledError(None, "the blocks after the first faulty one were not run")
 
@@ -158,6 +163,21 @@ class _Explorer:
                 yield {atom: int(column[first]) for atom, column in columns.items()}
         if not is_whole:
             raise NotModelledError(None, _TOO_MUCH)
+
+    def _result_of(self, traces: list[np.ndarray]) -> Result:
+        """The work is counted even if the result is known, so that no verdict depends on the launches before."""
+        events, work_before = self._events.identity(), self._work
+        key = (events, self._messages, *(hashlib.sha256(it.tobytes()).digest() for it in traces))
+        if key in _results:
+            result, work = _results[key]
+            self._spend(work)
+            return result
+        result = self._run_cluster(traces)
+        if events is not None:
+            _results[key] = result, self._work - work_before
+            if len(_results) > _MOST_REMEMBERED:
+                del _results[next(iter(_results))]
+        return result
 
     def _run_cluster(self, traces: list[np.ndarray]) -> Result:
         first = self._run(traces, Schedule(), by_warp=False)

@@ -1,14 +1,16 @@
 """Lays a block's actions out in time, for one program. Iterations that do the same share their events."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernellib.audit.analysis.pipelines.actions import Action, NotModelledError
+from kernellib.audit.analysis.pipelines.actions import Action, NotModelledError, is_of_an_mbarrier
 from kernellib.audit.analysis.proof import points
 from kernellib.audit.analysis.proof.evaluation import Evaluator
 from kernellib.audit.analysis.symbolic.expression import THREAD, Atom, Expr
+from kernellib.audit.ptx.syntax import Instruction
 
 # The number of an event in which no thread takes part.
 NOTHING = 0
@@ -33,6 +35,7 @@ class Events:
     def __init__(self) -> None:
         self._listed: list[Event] = []
         self._numbers: dict[Hashable, int] = {}
+        self._digest = hashlib.sha256()
 
     def __len__(self) -> int:
         return len(self._listed) + 1
@@ -49,7 +52,30 @@ class Events:
         if key not in self._numbers:
             self._listed.append(Event(action, rank, rows[0] != 0, rows[1] != 0, rows[2:]))
             self._numbers[key] = len(self._listed)
+            self._digest.update(repr((rank, rows.shape, _constants_of(action))).encode() + key[-1])
         return self._numbers[key]
+
+    def identity(self) -> tuple[bytes, tuple[Instruction, ...]] | None:
+        """Two launches that agree in this have the same events. None if a run would compare their expressions."""
+        if not all(it.is_constant for event in self._listed for it in _count_of_an_init(event.action)):
+            return None
+        return self._digest.digest(), tuple(event.action.instruction for event in self._listed)
+
+
+def _count_of_an_init(action: Action) -> tuple[Expr, ...]:
+    is_init = action.instruction.opcode == "mbarrier" and action.instruction.mnemonic.startswith("mbarrier.init")
+    return action.step.selectors[:1] if is_init else ()
+
+
+def _constants_of(action: Action) -> object:
+    """All that a run reads from an action, other than its instruction and the rows of its events."""
+    if (access := action.access) is None:
+        return action.kind
+    box = [access.box.first, *(it for axis in access.box.axes for it in axis)] if access.box else []
+    numbers = [it.constant for it in (*box, *_count_of_an_init(action))]
+    storage = access.tensor.storage
+    what = (action.kind, access.operation, is_of_an_mbarrier(access), access.instruction.ptx_line)
+    return what, storage.address, storage.nbytes, numbers
 
 
 @dataclass
