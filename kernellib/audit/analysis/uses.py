@@ -14,7 +14,7 @@ from kernellib.audit.analysis.execution.warps import SHUFFLE_MODES, shuffle_sour
 from kernellib.audit.analysis.symbolic.expression import FALSE, INVENTED, THREAD, TRUE, Expr, table
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, conjuncts, negate
 from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine
-from kernellib.audit.ptx.dataflow import dataflow, reads_on_chip
+from kernellib.audit.ptx.dataflow import dataflow
 from kernellib.audit.ptx.slicing import crosses_threads, may_touch_global, writes_shared
 from kernellib.audit.ptx.syntax import Instruction, registers_in
 
@@ -47,9 +47,7 @@ class Uses:
         if not load.instruction.writes:
             return Use(TRUE, TRUE if self.surely_arrives(load.instruction) else FALSE)
         # Later instructions come first, so each one finds its readers settled.
-        for instruction in sorted(
-            self._downstream(load.instruction), key=self._flow.position.__getitem__, reverse=True
-        ):
+        for instruction in sorted(self._downstream(load), key=self._flow.position.__getitem__, reverse=True):
             if (instruction, load.passes) not in self._onward:
                 results = [self._of_register(name, instruction, load.passes) for name in instruction.writes]
                 use = Use(any_of(it.possible for it in results), all_of(it.certain for it in results))
@@ -82,12 +80,13 @@ class Uses:
                 uses.append(self._by_reader(reader, name, load, passes))
         return _either(uses)
 
-    def _downstream(self, first: Instruction) -> set[Instruction]:
-        found, pending = {first}, [first]
+    def _downstream(self, load: MemoryAccess) -> set[Instruction]:
+        """It stops at an instruction that is settled, since all that follows that one is too."""
+        found, pending = {load.instruction}, [load.instruction]
         while pending:
             new = {it for name in pending.pop().writes for it in self._flow.readers.get(name, ())} - found
             found |= new
-            pending += new
+            pending += (it for it in new if (it, load.passes) not in self._onward)
         return found
 
     def _of_register(self, name: str, writer: Instruction, passes: tuple[Pass, ...]) -> Use:
@@ -160,27 +159,14 @@ class Uses:
         """Past this point the value is in other threads. It counts as used if no select or mask lies in its way."""
         if first not in self._arrives:
             seen, pending = {first}, [first]
-            while pending and self._whole_stores.isdisjoint(seen):
-                instruction = pending.pop()
-                readers = [it for name in instruction.writes for it in self._flow.readers.get(name, ())]
-                readers += self._flow.next_on_chip_loads(instruction) if writes_shared(instruction) else []
-                new = {it for it in readers if it.opcode != "selp" and not self._lands_in_a_select(it)} - seen
-                seen |= new
-                pending += new
-            self._arrives[first] = not self._whole_stores.isdisjoint(seen)
+            while pending and pending[-1] not in self._whole_stores and not self._arrives.get(pending[-1]):
+                if (instruction := pending.pop()) not in self._arrives:
+                    new = self._flow.takers(instruction) - seen
+                    seen |= new
+                    pending += new
+            # A search that has found no store has settled every instruction that it came to.
+            self._arrives |= {first: True} if pending else dict.fromkeys(seen, False)
         return self._arrives[first]
-
-    def _lands_in_a_select(self, load: Instruction) -> bool:
-        """Whether a load of shared memory hands a select some of its elements. Which of them was ours is not known."""
-        pending = [load] if reads_on_chip(load) else []
-        seen = set(pending)
-        while pending:
-            readers = {it for name in pending.pop().writes for it in self._flow.readers.get(name, ())} - seen
-            if any(it.opcode == "selp" for it in readers):
-                return True
-            seen |= readers
-            pending += (it for it in readers if it.opcode in ("mov", "cvt", "prmt"))
-        return False
 
     def _keeps_every_element(self, store: MemoryAccess) -> bool:
         """Whether the only lanes that are masked are those whose element another lane stores."""

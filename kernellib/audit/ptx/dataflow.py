@@ -1,9 +1,10 @@
 """Which instructions a value may come from and go to, by the names of registers alone."""
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from kernellib.audit.ptx import synchronisation
 from kernellib.audit.ptx.flow import Flow
@@ -31,6 +32,7 @@ class Dataflow:
         self._on_chip_stores = [it for it in self.instructions if writes_shared(it)]
         self.writers: dict[str, list[Instruction]] = defaultdict(list)
         self.readers: dict[str, list[Instruction]] = defaultdict(list)
+        self._takers: dict[Instruction, frozenset[Instruction]] = {}
         for instruction in self.instructions:
             for name in instruction.writes:
                 self.writers[name].append(instruction)
@@ -75,14 +77,47 @@ class Dataflow:
                 pending += names
         return frozenset(found)
 
+    def takers(self, instruction: Instruction) -> frozenset[Instruction]:
+        """The instructions that take its result, or what it leaves in shared memory, with no select in the way."""
+        if instruction not in self._takers:
+            readers = [it for name in instruction.writes for it in self.readers.get(name, ())]
+            if writes_shared(instruction):
+                readers += self.next_on_chip_loads(instruction)
+            self._takers[instruction] = frozenset(it for it in readers if it not in self._selecting)
+        return self._takers[instruction]
+
+    @cached_property
+    def _selecting(self) -> set[Instruction]:
+        loads = {it for it in self._loads_and_barriers if reads_on_chip(it) and self._lands_in_a_select(it)}
+        return loads | {it for it in self.instructions if it.opcode == "selp"}
+
+    def _lands_in_a_select(self, load: Instruction) -> bool:
+        """Whether a load of shared memory hands a select some of its elements. Which of them was ours is not known."""
+        seen, pending = {load}, [load]
+        while pending:
+            readers = {it for name in pending.pop().writes for it in self.readers.get(name, ())} - seen
+            if any(it.opcode == "selp" for it in readers):
+                return True
+            seen |= readers
+            pending += (it for it in readers if it.opcode in ("mov", "cvt", "prmt"))
+        return False
+
     def next_on_chip_loads(self, store: Instruction) -> list[Instruction]:
         """The loads that most likely take what this store leaves: those of the next interval that has any."""
-        later = self.instructions[self.position[store] + 1 :]
-        return _first_interval(it for it in later if reads_on_chip(it) or _is_barrier(it))
+        listed = self._loads_and_barriers
+        return _first_interval(listed[bisect_right(listed, self.position[store], key=self.position.__getitem__) :])
 
     def _latest_on_chip_stores(self, load: Instruction) -> list[Instruction]:
-        earlier = reversed(self.instructions[: self.position[load]])
-        return _first_interval(it for it in earlier if writes_shared(it) or _is_barrier(it))
+        listed = self._stores_and_barriers
+        return _first_interval(listed[: bisect_left(listed, self.position[load], key=self.position.__getitem__)][::-1])
+
+    @cached_property
+    def _loads_and_barriers(self) -> list[Instruction]:
+        return [it for it in self.instructions if reads_on_chip(it) or _is_barrier(it)]
+
+    @cached_property
+    def _stores_and_barriers(self) -> list[Instruction]:
+        return [it for it in self.instructions if writes_shared(it) or _is_barrier(it)]
 
 
 @lru_cache(maxsize=64)

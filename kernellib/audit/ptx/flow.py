@@ -48,7 +48,7 @@ class Flow:
     body: list[Block | Loop]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=512)
 def control_flow(function: Function) -> Flow:
     blocks = _reverse_postorder(_entry_block(function))
     return Flow(blocks, _nest(blocks, _loops(blocks), None))

@@ -22,7 +22,7 @@ _MAX_INSTRUCTIONS = 200_000
 _MAX_DEPTH = 32
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=512)
 def inline_calls(module: Module, kernel: Function) -> Function:
     """The kernel as one body, in which the barriers of specialised warps are lined up."""
     return with_barriers_lined_up(_inlined(module, kernel))

@@ -160,10 +160,12 @@ _COMPONENT = re.compile(r"(?!%(n?tid|n?ctaid|n?clusterid|cluster_n?ctaid)\.).*\.
 @lru_cache(maxsize=1 << 16)
 def unsupported(instruction: Instruction) -> str | None:
     """What about this instruction is not in the table, or None if it is an accepted form."""
-    operands = "".join("a" if isinstance(operand, Address) else "v" for operand in instruction.operands)
+    operands = "".join(["a" if type(operand) is Address else "v" for operand in instruction.operands])
     if problem := _problem(instruction.mnemonic, operands):
         return problem
     names = [getattr(it, "name", "") for it in instruction.operands] + [*instruction.reads, *instruction.writes]
+    if "." not in "".join(names):
+        return None
     component = next(
         (name for name in names if "." in name and (name in instruction.writes or _COMPONENT.fullmatch(name))), None
     )

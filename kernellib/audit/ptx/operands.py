@@ -24,6 +24,11 @@ class OperandReader:
         self._words: dict[str, Operand] = {}
 
     def read(self, text: str, line: int) -> tuple[Operand, ...]:
+        known = self._words
+        if "{" not in text and "[" not in text and "(" not in text:
+            words = [word.strip() for word in text.split(",")]
+            if all([word in known or _WORD.fullmatch(word) for word in words]):  # noqa: C419  # A generator is slower.
+                return tuple([known.get(word) or self._word(word, line) for word in words])
         if not _PLAIN_LIST.fullmatch(text):
             return _OperandParser(text, line, self.resolve).items("", 0)
         return tuple(

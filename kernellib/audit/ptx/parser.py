@@ -50,7 +50,8 @@ _WARP_SIZE = 32
 _ELEMENT_NAMES = (("x", "r"), ("y", "g"), ("z", "b"), ("w", "a"))
 
 
-@lru_cache(maxsize=256)
+# A case may have some 300 autotune configurations, which come round in turn.
+@lru_cache(maxsize=512)
 def parse(text: str) -> Module:
     """Raises `PtxError` if the text is malformed. `isa.unsupported` says whether an instruction is a known one."""
     return _Parser(text).module()
@@ -129,7 +130,9 @@ class _Parser:
         return Module(self._functions, self._variables, tuple(self._unsupported_directives))
 
     def _statement(self, kind: str, text: str, position: int) -> None:
-        if kind == "line" and text.startswith(".loc"):
+        if kind == "plain" and text[:1] not in ("", ".") and self._body is not None and self._scopes:
+            self._body.statements.append((text, self._line, self._location, self._scopes))
+        elif kind == "line" and text.startswith(".loc"):
             self._locate(text)
         elif kind == "line" and text.startswith(".address_size") and text.split()[1:2] != ["64"]:
             self._unsupported_directives.append(text[1:].strip())
@@ -149,8 +152,7 @@ class _Parser:
         elif kind == "plain" and text.startswith("."):
             self._declare(text)
         elif kind == "plain" and text:
-            body = self._current_body(repr(text[:40]))
-            body.statements.append((text, self._line, self._location, self._scopes))
+            raise PtxError(f"{text[:40]!r} is outside any function", self._line)
         elif kind == "plain" and not self._scopes:
             self._body = None  # The header was only a prototype.
 
@@ -280,5 +282,10 @@ def _instruction(text: str, line: int, location: Location | None, reader: Operan
         if not isinstance(predicate, Register):
             raise PtxError(f"the guard {match[2]} is not a register", line)
         guard = Register(predicate.name, predicate.bits, negated=bool(match[1]))
-    opcode, *modifiers = match[3].split(".")
-    return Instruction(opcode, tuple(modifiers), reader.read(match[4], line), guard, location, line)
+    return Instruction(*_opcode_and_modifiers(match[3]), reader.read(match[4], line), guard, location, line)
+
+
+@lru_cache(maxsize=4096)
+def _opcode_and_modifiers(mnemonic: str) -> tuple[str, tuple[str, ...]]:
+    opcode, *modifiers = mnemonic.split(".")
+    return opcode, tuple(modifiers)

@@ -40,7 +40,7 @@ class Slice:
 
 def is_float_arithmetic(instruction: Instruction) -> bool:
     """The analysis treats such a result as unknown, so the slice stops there."""
-    return instruction.opcode not in _MOVES and any(type_.kind == "f" for type_ in instruction.types)
+    return instruction.opcode not in _MOVES and "f" in [type_.kind for type_ in instruction.types]
 
 
 def crosses_threads(instruction: Instruction) -> bool:
@@ -82,11 +82,16 @@ def _is_partial_barrier(instruction: Instruction) -> bool:
     return counts_threads or instruction.opcode == "mbarrier"
 
 
-@lru_cache(maxsize=512)
 def address_slice(
     flow: Flow, followed_stores: frozenset[Instruction] = frozenset(), follows_floats: bool = False
 ) -> Slice:
     """With `follows_floats`, the slice also has all that feeds any stored value."""
+    return _slice(flow, followed_stores, follows_floats)
+
+
+# With defaults here, one slice would be kept under several keys.
+@lru_cache(maxsize=1024)
+def _slice(flow: Flow, followed_stores: frozenset[Instruction], follows_floats: bool) -> Slice:
     everything = [instruction for block in flow.blocks for instruction in block.instructions]
     steering = address_slice(flow, followed_stores).needed if follows_floats else None
     if follows_floats:

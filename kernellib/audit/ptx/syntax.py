@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import lru_cache
 
 from kernellib.audit.model.records import SourceLine
 
@@ -86,6 +85,28 @@ class Instruction:
     guard: Register | None
     location: Location | None
     ptx_line: int
+    # The rest follows from the fields above. Nearly every instruction is asked for all of it, so none is put off.
+    types: tuple[Type, ...] = field(init=False, repr=False)
+    # The state spaces named, destination first. `shared::cta` counts as `shared`.
+    spaces: tuple[str, ...] = field(init=False, repr=False)
+    has_result: bool = field(init=False, repr=False)
+    writes: tuple[str, ...] = field(init=False, repr=False)
+    # The registers among the source operands. The guard is not one of them.
+    reads: tuple[str, ...] = field(init=False, repr=False)
+    addresses: tuple[Address, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        operands, (types, spaces) = self.operands, _types_and_spaces(self.modifiers)
+        has_result = bool(operands) and type(operands[0]) in (Register, Group)
+        has_result = has_result and (self.opcode not in _WITHOUT_RESULT or "red" in self.modifiers)
+        vars(self).update(
+            types=types,
+            spaces=spaces,
+            has_result=has_result,
+            writes=_registers_among(operands[:has_result]),
+            reads=_registers_among(operands[has_result:]),
+            addresses=tuple([it for it in operands if type(it) is Address]),
+        )
 
     @property
     def mnemonic(self) -> str:
@@ -95,38 +116,15 @@ class Instruction:
         """Instructions for this place that end the thread, and leave the launch unproved if a thread reaches them."""
         return [replace(self, opcode=opcode, modifiers=(), operands=(), guard=None) for opcode in (what, "exit")]
 
-    @cached_property
-    def types(self) -> tuple[Type, ...]:
-        return tuple(found for modifier in self.modifiers if (found := parse_type(modifier)))
-
-    @cached_property
-    def spaces(self) -> tuple[str, ...]:
-        """The state spaces named, destination first. `shared::cta` counts as `shared`."""
-        names = (modifier.partition("::")[0] for modifier in self.modifiers)
-        return tuple(name for name in names if name in _SPACES)
-
-    @cached_property
+    @property
     def vector_length(self) -> int:
         return next((int(modifier[1:]) for modifier in self.modifiers if modifier in ("v2", "v4", "v8")), 1)
 
-    @cached_property
-    def has_result(self) -> bool:
-        if not self.operands or not isinstance(self.operands[0], Register | Group):
-            return False
-        return self.opcode not in _WITHOUT_RESULT or "red" in self.modifiers
 
-    @cached_property
-    def writes(self) -> tuple[str, ...]:
-        return tuple(registers_in(self.operands[0])) if self.has_result else ()
-
-    @cached_property
-    def reads(self) -> tuple[str, ...]:
-        """The registers among the source operands. The guard is not one of them."""
-        return tuple(name for operand in self.operands[self.has_result :] for name in registers_in(operand))
-
-    @cached_property
-    def addresses(self) -> tuple[Address, ...]:
-        return tuple(operand for operand in self.operands if isinstance(operand, Address))
+@lru_cache(maxsize=4096)
+def _types_and_spaces(modifiers: tuple[str, ...]) -> tuple[tuple[Type, ...], tuple[str, ...]]:
+    names = (modifier.partition("::")[0] for modifier in modifiers)
+    return tuple(filter(None, map(parse_type, modifiers))), tuple(name for name in names if name in _SPACES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,11 +186,17 @@ def parse_type(modifier: str) -> Type | None:
     return Type(match[1] if match[1] in ("b", "s", "u") else "f", int(match[2]) * parts, parts)
 
 
-def registers_in(operand: Operand) -> Iterator[str]:
-    if isinstance(operand, Register):
-        yield operand.name
-    elif isinstance(operand, Address):
-        yield from registers_in(operand.base)
-    elif isinstance(operand, Group):
-        for item in operand.items:
-            yield from registers_in(item)
+def registers_in(operand: Operand) -> tuple[str, ...]:
+    return _registers_among((operand,))
+
+
+def _registers_among(operands: tuple[Operand, ...]) -> tuple[str, ...]:
+    names: list[str] = []
+    for operand in operands:
+        if type(operand) is Register:
+            names.append(operand.name)
+        elif type(operand) is Address:
+            names += _registers_among((operand.base,))
+        elif type(operand) is Group:
+            names += _registers_among(operand.items)
+    return tuple(names)

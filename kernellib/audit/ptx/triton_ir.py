@@ -76,7 +76,7 @@ class _Operation:
     source: SourceLine | None
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=512)
 def causes_in(ttir: str) -> Causes:
     operations = list(_operations(ttir))
     by_line: dict[tuple[str, int], set[Cause]] = defaultdict(set)
@@ -97,6 +97,7 @@ def causes_in(ttir: str) -> Causes:
     return Causes(dict(by_line), frozenset(of_accesses), frozenset(map(_key, ends)))
 
 
+@lru_cache(maxsize=4096)
 def _key(source: SourceLine) -> tuple[str, int]:
     return PurePath(source.file).name, source.line
 

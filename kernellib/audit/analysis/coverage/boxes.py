@@ -187,18 +187,32 @@ def _groups(parts: list[tuple[Expr, Expr]], tried: list[Atom]) -> Iterator[tuple
     if all(rest.is_constant for _, rest in parts):
         yield [rest.constant for _, rest in parts[1:]], np.array([parts[0][1].constant])
         return
-    grids = np.meshgrid(*(np.arange(atom.low, atom.high + 1) for atom in tried))
-    evaluate = Evaluator({atom: grid.ravel() for atom, grid in zip(tried, grids, strict=True)})
-    starts, *columns = np.broadcast_arrays(*(evaluate(rest).ravel() for _, rest in parts))
+    # Each symbol has an axis of its own, so an operation on few symbols takes few points.
+    grids = np.meshgrid(*(np.arange(atom.low, atom.high + 1) for atom in tried), sparse=True)
+    evaluate = Evaluator({})
+    for atom, grid in zip(tried, grids, strict=True):
+        evaluate.fix(atom, np.atleast_2d(grid))
+    starts, *columns = (evaluate(rest) for _, rest in parts)
     if any(column.dtype == object for column in (starts, *columns)):
         raise TooManyBoxesError
-    holds = np.ones(len(starts), bool)
+    holds = np.ones(np.broadcast_shapes(*(it.shape for it in (starts, *columns))), bool)
     for place, (varying, _) in enumerate(parts[1:]):
         holds &= columns[place] >= -varying.high
-        columns[place] = np.minimum(columns[place], min(-varying.low, int(columns[place].max())))
-    rows = np.stack([starts, *columns], axis=1)[holds]
-    rows = rows[np.lexsort(rows.T)]
-    groups = np.split(rows, np.flatnonzero(np.diff(rows[:, 1:], axis=0).any(axis=1)) + 1) if len(rows) else []
-    if len(groups) > MOST_BOXES:
+        column = np.minimum(columns[place], min(-varying.low, int(columns[place].max())))
+        # The points that fail the bound are dropped, so they need not make its column differ.
+        columns[place] = np.maximum(column, min(max(-varying.high, int(column.min())), int(column.max())))
+    differing = [it for it in columns if it.min() < it.max()]
+    keys = [np.broadcast_to(it, holds.shape)[holds] for it in (starts, *differing)]
+    if not len(keys[0]):
+        return
+    order = np.lexsort(keys)
+    starts, is_first = keys[0][order], np.arange(len(order)) == 0
+    for key in keys[1:]:
+        is_first[1:] |= np.diff(key[order]) != 0
+    firsts = np.flatnonzero(is_first)
+    if len(firsts) > MOST_BOXES:
         raise TooManyBoxesError
-    yield from ((group[0, 1:].tolist(), group[:, 0]) for group in groups)
+    places = np.unravel_index(np.flatnonzero(holds)[order[firsts]], holds.shape)
+    constants = [np.broadcast_to(it, holds.shape)[places].tolist() for it in columns]
+    for number, group in enumerate(np.split(starts, firsts[1:])):
+        yield [it[number] for it in constants], group

@@ -107,7 +107,7 @@ def elect(state: State, instruction: Instruction) -> bool:
             return False
         here = present.thread_values(n_threads)
         warps_ = [here[start : start + WARP_SIZE] for start in range(0, n_threads, WARP_SIZE)]
-        masks = [sum(bit << lane for lane, bit in enumerate(warp)) for warp in warps_ for _ in warp]
+        masks = [mask for warp in warps_ for mask in [sum(bit << lane for lane, bit in enumerate(warp))] * len(warp)]
     elif present is not TRUE:
         return False
     leaders = [max((mask & -mask).bit_length() - 1, 0) for mask in masks]

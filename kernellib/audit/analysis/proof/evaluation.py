@@ -76,7 +76,8 @@ class Evaluator:
         for atom, _ in expr.terms:
             if self._evaluated(atom) is None:
                 raise KeyError(atom.op)
-        return self._sum(expr)
+        values = self._sum(expr)
+        return values.copy() if expr.atom is not None else values
 
     def fix(self, variable: Atom, values: np.ndarray) -> None:
         """Gives a variable a value for each point and thread, before anything that has it is evaluated."""
@@ -107,9 +108,13 @@ class Evaluator:
     def _sum(self, expr: Expr) -> np.ndarray:
         size = abs(expr.constant) + sum(abs(c) * max(-atom.low, atom.high, 1) for atom, c in expr.terms)
         working = np.int64 if size < INT64_SAFE else object
-        total = np.array([[expr.constant]], working)
+        # An array may have millions of entries, so it is not multiplied by 1 or added to 0.
+        total = np.array([[expr.constant]], working) if expr.constant or not expr.terms else None
         for atom, coefficient in expr.terms:
             values = self._values[atom]
             assert values is not None
-            total = total + values.astype(working, copy=False) * coefficient
+            term = values.astype(working, copy=False)
+            term = term if coefficient == 1 else term * coefficient
+            total = term if total is None else total + term
+        assert total is not None
         return total

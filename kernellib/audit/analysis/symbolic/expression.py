@@ -7,6 +7,7 @@ is one table with an entry for each thread, which makes the compiler's bit trick
 from __future__ import annotations
 
 import math
+import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ _FIRST_SYMBOL_BIT = 6
 
 # More trailing zeros than any word has.
 _ALIGNMENT_OF_ZERO = 256
+_ORDER = operator.attrgetter("order")
 
 
 class Atom:
@@ -60,7 +62,7 @@ Terms = tuple[tuple[Atom, int], ...]
 class Expr:
     """`constant + sum(coefficient * atom)`, with at most one table among the atoms."""
 
-    __slots__ = ("constant", "high", "low", "terms", "uses")
+    __slots__ = ("_complement", "constant", "high", "low", "terms", "uses")
 
     def __init__(self, constant: int, terms: Terms) -> None:
         low = high = constant
@@ -70,6 +72,7 @@ class Expr:
             high += coefficient * (atom.high if coefficient > 0 else atom.low)
             uses |= atom.uses
         self.constant, self.terms, self.low, self.high, self.uses = constant, terms, low, high, uses
+        self._complement: Expr | None = None
 
     def __add__(self, other: Expr | int) -> Expr:
         if isinstance(other, int):
@@ -79,18 +82,31 @@ class Expr:
         return linear(self.constant + other.constant, self.terms + other.terms)
 
     def __mul__(self, factor: int) -> Expr:
-        if factor == 0:
-            return ZERO
+        if factor in (0, 1):
+            return self if factor else ZERO
         return _intern(self.constant * factor, tuple([(atom, c * factor) for atom, c in self.terms]))
 
     def __neg__(self) -> Expr:
         return self * -1
 
     def __sub__(self, other: Expr | int) -> Expr:
-        return self + -other
+        if isinstance(other, int):
+            return _intern(self.constant - other, self.terms)
+        if not other.terms:
+            return _intern(self.constant - other.constant, self.terms)
+        negated = tuple([(atom, -c) for atom, c in other.terms])
+        difference = self.constant - other.constant
+        return linear(difference, self.terms + negated) if self.terms else _intern(difference, negated)
 
     def __rsub__(self, other: int) -> Expr:
-        return -self + other
+        return _intern(other - self.constant, tuple([(atom, -c) for atom, c in self.terms]))
+
+    @property
+    def complement(self) -> Expr:
+        """`1 - self`, which is kept, since every conjunction asks for that of each of its parts."""
+        if self._complement is None:
+            self._complement = 1 - self
+        return self._complement
 
     def __repr__(self) -> str:
         parts = [repr(atom) if c == 1 else f"{c}*{atom!r}" for atom, c in self.terms]
@@ -126,6 +142,8 @@ class Expr:
     def split(self, belongs: Callable[[Atom, int], bool]) -> tuple[Expr, Expr]:
         """The chosen terms, and the rest with the constant."""
         chosen = tuple([term for term in self.terms if belongs(*term)])
+        if not chosen:
+            return ZERO, self
         rest = tuple([term for term in self.terms if term not in chosen])
         return _intern(0, chosen), _intern(self.constant, rest)
 
@@ -191,6 +209,8 @@ def linear(constant: int, terms: Iterable[tuple[Atom, int]]) -> Expr:
     sums: dict[Atom, int] = {}
     for atom, coefficient in terms:
         sums[atom] = sums.get(atom, 0) + coefficient
+    if len(sums) == 1:
+        return _intern(constant, tuple(sums.items()) if any(sums.values()) else ())
     tables = tuple([(atom, c) for atom, c in sums.items() if c and atom.op == "table"])
     if len(tables) > 1:
         merged = remembered(tables, lambda: _sum_of_tables(tables))
@@ -260,7 +280,7 @@ def per_thread(function: Callable[..., int], *args: Expr) -> Expr:
 
 def without_pointers(expr: Expr) -> Expr:
     """Put each pointer's address in its place, for an operation whose result points into no tensor."""
-    if not any(atom.op == "pointer" for atom, _ in expr.terms):
+    if "pointer" not in [atom.op for atom, _ in expr.terms]:
         return expr
     pointers, rest = expr.split(lambda atom, _: atom.op == "pointer")
     return rest + pointers.low
@@ -276,4 +296,4 @@ def atoms_in(exprs: Iterable[Expr], enter: Callable[[Atom], bool] = lambda _: Tr
                 found.add(atom)
                 if enter(atom):
                     pending += atom.args
-    return sorted(found, key=lambda atom: atom.order)
+    return sorted(found, key=_ORDER)

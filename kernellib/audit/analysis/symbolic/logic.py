@@ -20,7 +20,7 @@ CONDITIONS = ("ge", "eq", "all")
 
 
 def negate(condition: Expr) -> Expr:
-    return 1 - condition
+    return condition.complement
 
 
 def two_valued(expr: Expr) -> tuple[Expr, int, int] | None:
@@ -107,7 +107,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
                 threads = literal if threads is TRUE else per_thread(operator.and_, threads, literal)
             else:
                 literals[literal] = None
-    if threads is FALSE or any(negate(literal) in literals for literal in literals):
+    if threads is FALSE or not literals.keys().isdisjoint([literal.complement for literal in literals]):
         return FALSE
     if threads is not TRUE:
         literals[threads] = None

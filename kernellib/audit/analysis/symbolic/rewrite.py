@@ -73,6 +73,8 @@ class Rewrite:
         self._done: dict[Atom, Expr] = {}
 
     def __call__(self, expr: Expr) -> Expr:
+        if not expr.terms:
+            return expr
         # Not recursive: an unrolled loop nests atoms deeper than Python's stack allows.
         for atom in atoms_in([expr], self._is_pending):
             if self._is_pending(atom):
@@ -83,13 +85,15 @@ class Rewrite:
         return atom not in self._done and self._concerns(atom)
 
     def _combine(self, expr: Expr) -> Expr:
-        constant, terms, changed = expr.constant, [], False
+        done = self._done
+        if not [atom for atom, _ in expr.terms if done.get(atom, atom.expr) is not atom.expr]:
+            return expr
+        constant, terms = expr.constant, []
         for atom, coefficient in expr.terms:
-            replacement = self._done.get(atom, atom.expr)
-            changed |= replacement is not atom.expr
+            replacement = done.get(atom, atom.expr)
             constant += coefficient * replacement.constant
             terms += [(inner, coefficient * c) for inner, c in replacement.terms]
-        return linear(constant, terms) if changed else expr
+        return linear(constant, terms)
 
 
 def substitution(values: Mapping[Atom, Expr]) -> Rewrite:

@@ -33,13 +33,12 @@ class Outcome:
 
 def is_pipeline(subject: Subject) -> bool:
     """Whether threads hand shared memory over without waiting, or let another block or the tensor cores use it."""
-    instructions = dataflow(subject.main.execution.flow).instructions
     return not subject.launch.compiler_manages_shared_memory and any(
         synchronisation.waits_on_an_mbarrier(it)
         or synchronisation.only_arrives(it)
         or it.mnemonic.startswith("wgmma.mma_async")
         or (("shared::cluster" in it.modifiers or it.opcode == "mapa") and subject.launch.cluster != (1, 1, 1))
-        for it in instructions
+        for it in dataflow(subject.main.execution.flow).instructions
     )
 
 

@@ -41,11 +41,11 @@ class _Store(NamedTuple):
 def left_in(memory: Memory) -> Notes | None:
     """The first run of words whose last values are known."""
     view, tensor = memory.view, memory.accesses[0].tensor
-    is_persistent = address_slice(view.execution.flow).has_partial_barriers
-    if view.launch.compiler_manages_shared_memory or element_word(tensor) or not is_persistent:
+    if view.launch.compiler_manages_shared_memory or element_word(tensor):
         return None
+    is_persistent = address_slice(view.execution.flow).has_partial_barriers
     # The times of stores are told from the loops' counters, and a tiled store's offset is only its last element.
-    if view.options.unrolled or any(it.box for it in memory.accesses):
+    if not is_persistent or view.options.unrolled or any(it.box for it in memory.accesses):
         return None
     followed = {it.instruction for it in memory.accesses if _may_be_a_note(view, it)}
     if not followed:
