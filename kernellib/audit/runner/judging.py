@@ -1,8 +1,5 @@
 """Gets the best verdict that the analysis can give on each launch of one run."""
 
-import hashlib
-import io
-import pickle
 import time
 from dataclasses import replace
 
@@ -15,25 +12,23 @@ from kernellib.audit.model.records import Launch
 from kernellib.audit.model.runs import Request
 from kernellib.audit.model.written import Written
 from kernellib.audit.ptx import PtxError
+from kernellib.audit.runner.known_results import KnownResults, key_of
 
 # The analysis looks at the clock only now and then, and its answer must still reach the caller.
 _MARGIN_SECONDS = 1.0
-_MOST_REMEMBERED = 4096
 _ONLY_A_SAMPLE = (
     "One sample of the random integers is clean, but what was computed from them, as by a sort, has only a bound. "
     "For a proof, give exact values with torch.tensor, or size the tensors for the largest that they can be."
 )
 
-# By the digest of a launch: its result, and the addresses of its storages at that time.
-_Results = dict[bytes, tuple[LaunchResult, list[int]]]
 # These serve every later run too. An undecided launch may have run out of time, so it is tried again in the next run.
-_decided: _Results = {}
+_decided = KnownResults()
 
 
 class Judge:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._undecided: _Results = {}
+        self._undecided = KnownResults()
 
     def judge(self, captured: Captured) -> tuple[LaunchResult, Launch]:
         """The result, and the record that it was found on."""
@@ -62,15 +57,10 @@ class Judge:
         return replace(found, writes=general.writes, proved=found.proved & general.proved), captured.sampled
 
     def _analyse(self, launch: Launch) -> LaunchResult:
-        """A loop in the case repeats a launch with new addresses, which change nothing but the names of the writes."""
-        request, places = self._request, _storage_addresses(launch)
-        key = _digest((_without_addresses(launch), request.quick, request.skip))
-        if known := _decided.get(key) or self._undecided.get(key):
-            result, earlier = known
-            moved = dict(zip(earlier, places, strict=True))
-            return replace(
-                result, writes=tuple(replace(it, storage_address=moved[it.storage_address]) for it in result.writes)
-            )
+        request = self._request
+        key = key_of(launch, request.quick, request.skip)
+        if known := _decided.get(key, launch) or self._undecided.get(key, launch):
+            return known
         deadline = min(request.deadline - _MARGIN_SECONDS, time.monotonic() + request.seconds_per_launch)
         try:
             result = analyse(launch, deadline, quick=request.quick, skip=request.skip)
@@ -78,10 +68,7 @@ class Judge:
             # The case may catch this, as it might catch ptxas's error on a GPU.
             recording.current().gap(f"The PTX of {launch.kernel} is malformed: {error}", launch.site)
             raise
-        results = self._undecided if result.verdict == "undecided" else _decided
-        results[key] = (result, places)
-        if len(results) > _MOST_REMEMBERED:
-            del results[next(iter(results))]
+        (self._undecided if result.verdict == "undecided" else _decided).add(key, launch, result)
         return result
 
 
@@ -99,36 +86,6 @@ def _with_inputs(result: LaunchResult, launch: Launch) -> LaunchResult:
     return replace(result, writes=(*result.writes, *(Write(it, only_reads=True) for it in unused if it not in listed)))
 
 
-def _digest(value: object) -> bytes:
-    """A launch may hold megabytes of contents, so it is not kept itself."""
-    pickler = pickle.Pickler(stream := io.BytesIO())
-    # Otherwise the bytes would depend on which equal parts are one object.
-    pickler.fast = True
-    pickler.dump(value)
-    return hashlib.sha256(stream.getbuffer()).digest()
-
-
 def _repeats_a_value(finding: Finding) -> bool:
     loaded = {(it.tensor, it.element, it.value) for it in finding.witness.loaded} if finding.witness else set()
     return finding.severity == "fault" and len({value for _, _, value in loaded}) < len(loaded)
-
-
-def _storage_addresses(launch: Launch) -> list[int]:
-    return list(dict.fromkeys(tensor.storage.address for tensor in launch.tensors))
-
-
-def _without_addresses(launch: Launch) -> Launch:
-    places = _storage_addresses(launch)
-    tensors = tuple(
-        replace(
-            it,
-            address=it.address - it.storage.address,
-            storage=replace(it.storage, address=places.index(it.storage.address)),
-        )
-        for it in launch.tensors
-    )
-    # A TMA descriptor is its base address, padded with zeros.
-    pointers = {tensor.name: tensor.address for tensor in launch.tensors}
-    named = zip(launch.parameter_names, launch.parameters, strict=True)
-    parameters = tuple(b"" if pointers.get(name) == int.from_bytes(it, "little") else it for name, it in named)
-    return replace(launch, tensors=tensors, parameters=parameters)

@@ -4,6 +4,7 @@ This happens in a forked process, since libraries may keep such a size in their 
 """
 
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -17,16 +18,18 @@ from kernellib.audit.capture import frames, recording, unknown
 from kernellib.audit.capture.compilers import triton_sizes
 from kernellib.audit.capture.recording import Captured, Recording
 from kernellib.audit.capture.torch import compiling
+from kernellib.audit.capture.varying.conversions import Redirections, find_redirections
 from kernellib.audit.capture.varying.sizes import varying_size
 from kernellib.audit.checks.run import analyse
 from kernellib.audit.model.findings import Gap, LaunchResult, Write
 from kernellib.audit.model.ranges.fingerprints import varying_fingerprint
-from kernellib.audit.model.ranges.launches import SuspectSize, over_the_part
+from kernellib.audit.model.ranges.launches import RangedLaunch, SuspectSize, over_the_part
 from kernellib.audit.model.ranges.parts import NeedsOneSize, Tracker
 from kernellib.audit.model.ranges.proofs import OUT_OF_TIME_FOR_THE_RANGE, PartProof, PartRequest
 from kernellib.audit.model.records import Launch
 from kernellib.audit.model.verdict import CHECKS, OF_ADDRESSES
 from kernellib.audit.runner.both_ways import BothWays
+from kernellib.audit.runner.known_results import KnownResults, key_of
 
 Call = Callable[[dict[str, Any]], None]
 _FROM_A_FLOAT = "Python needs a number that it has computed from the size in floating point, or has read from a tensor"
@@ -41,13 +44,16 @@ def prove_part(request: PartRequest, call: Call, all_configs: bool) -> PartProof
     """`call` runs the case with the sizes that it is given."""
     if compiling.has_compiled():
         return PartProof(gap=Gap("", "", 0, "torch.compile needs the size as a plain number"))
+    redirections = find_redirections()
     ours, theirs = Pipe(duplex=False)
     if (child := os.fork()) == 0:
         try:
+            # Otherwise a collection would write to, and so copy, every page of the worker's objects.
+            gc.freeze()
             # What the case prints has been shown once already.
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-            theirs.send(_PartRun(request, all_configs).prove(call))
+            theirs.send(_PartRun(request, all_configs).prove(call, redirections))
         finally:
             os._exit(0)
     theirs.close()
@@ -71,12 +77,14 @@ class _PartRun:
         self._proof = PartProof(proved=frozenset(CHECKS) - set(request.skip))
         self._partly_written_at: dict[int, int] = {}
         self._stopped_by: BaseException | None = None
+        # What is proved of a launch still holds once the part has shrunk.
+        self._clean = KnownResults()
 
-    def prove(self, call: Call) -> PartProof:
+    def prove(self, call: Call, redirections: Redirections) -> PartProof:
         triton_sizes.install()
         raised = None
         try:
-            with recording.recorded(self._run), varying_size(self._tracker) as size:
+            with recording.recorded(self._run), varying_size(self._tracker, redirections) as size:
                 sizes = self._request.sizes | {self._request.name: size}
                 BothWays(self._run, lambda audited: None).call(lambda: call(sizes))
         except BaseException as error:
@@ -128,11 +136,17 @@ class _PartRun:
         )
         return result.writes
 
-    def _analyse(self, launch: Launch) -> LaunchResult:
+    def _analyse(self, launch: RangedLaunch) -> LaunchResult:
         """A check that has failed for one launch cannot hold for the case, so it takes no more time."""
         deadline = min(self._request.deadline, time.monotonic() + self._request.seconds_per_launch)
+        skip = tuple(check for check in CHECKS if check not in self._proof.proved)
         try:
-            return analyse(launch, deadline, quick=True, skip=set(CHECKS) - self._proof.proved)
+            key = key_of(launch, skip)
+            if (result := self._clean.get(key, launch)) is None:
+                result = analyse(launch, deadline, quick=True, skip=skip)
+            if result.verdict == "clean" and not launch.partly_written_at:
+                self._clean.add(key, launch, result)
+            return result
         except Exception as error:
             # The case must not get the chance to catch this and go on without the launch.
             raise _Unproved(_gap_of(error)) from None

@@ -27,7 +27,7 @@ _EXACT_IN_A_FLOAT = 2**53
 
 
 @contextmanager
-def varying_size(tracker: Tracker) -> Iterator["Size"]:
+def varying_size(tracker: Tracker, redirections: conversions.Redirections) -> Iterator["Size"]:
     """Its patches cannot be removed, so the process must end afterwards."""
     patches.add(torch.SymInt, "__new__", staticmethod(_new_symbolic_integer))
     patches.replace(torch, "sym_sum", lambda *terms: sum(terms[0] if isinstance(terms[0], Sequence) else terms))
@@ -36,7 +36,7 @@ def varying_size(tracker: Tracker) -> Iterator["Size"]:
     patches.wrap(builtins, "len", _length)
     caches.install()
     lists.install()
-    conversions.install({"int": _to_integer, "float": _to_float, "type": _type_of})
+    conversions.install(redirections, {"int": _to_integer, "float": _to_float, "type": _type_of})
     # Most of torch's shape functions in C++ refuse a symbolic size, and this makes it use those in Python.
     with enable_python_dispatcher():
         yield Size(SIZE, tracker)
