@@ -84,7 +84,14 @@ def _run_case(entry: Entry, saved: SavedResults, stop: threading.Event) -> resul
     memory_bytes = math.inf if entry.memory_gb is None else entry.memory_gb * 1e9
     with open_session(entry.case, entry.options, stop=stop, record_inputs=True) as session:
         try:
-            found = run_case(session, entry.sizes, each_kernel=True, memory_bytes=memory_bytes, required=entry.accept)
+            found = run_case(
+                session,
+                entry.sizes,
+                each_kernel=True,
+                memory_bytes=memory_bytes,
+                required=entry.accept,
+                proves_early=True,
+            )
             case = results.summarise(entry, found)
         except UsageError as error:
             case = results.refused(entry, str(error))

@@ -1,6 +1,7 @@
 """What the caller and the worker say to each other about one run of a case."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from kernellib.audit.model.counts import Count
@@ -75,15 +76,17 @@ class Ending:
 
 @dataclass(frozen=True)
 class Run:
+    """A search asks each run the same questions many times, so the answers are kept. Callers must not change them."""
+
     sizes: dict[str, Any]
     launches: tuple[Audited, ...]
     ending: Ending
 
-    @property
+    @cached_property
     def kernels(self) -> list[str]:
         return list(dict.fromkeys(audited.result.kernel for audited in self.launches))
 
-    @property
+    @cached_property
     def faulty_kernels(self) -> set[str]:
         return {audited.result.kernel for audited in self.launches if audited.result.faults}
 
@@ -103,17 +106,17 @@ class Run:
     def assumptions(self) -> list[Assumption]:
         return list(dict.fromkeys(it for audited in self.launches for it in audited.result.assumptions))
 
-    @property
+    @cached_property
     def checks(self) -> dict[Check, Status]:
         complete = self.ending.error is None and not self.ending.gaps
         return combined([audited.result.checks for audited in self.launches], complete=complete)
 
-    @property
+    @cached_property
     def verdict(self) -> Verdict:
         faults = [fault for audited in self.launches for fault in audited.result.faults]
         return verdict_of(faults, self.gaps, complete=all_proved(self.checks))
 
-    @property
+    @cached_property
     def outcome(self) -> Outcome:
         """The verdict, with two reasons for `undecided` told apart."""
         if self.verdict != "undecided":
@@ -122,7 +125,7 @@ class Run:
             return "raised"
         return "undecided" if self.gaps else "no launch"
 
-    @property
+    @cached_property
     def last_offsets(self) -> dict[tuple[str, str], int]:
         """By kernel and tensor. Of several launches of one kernel, the largest counts."""
         found = [((it.result.kernel, name), last) for it in self.launches for name, last in it.last_offsets.items()]

@@ -87,6 +87,13 @@ class Session:
         self._seconds_for_the_range -= time.monotonic() - start
         return proof
 
+    @contextlib.contextmanager
+    def in_no_hurry(self) -> Iterator[None]:
+        """The time spent here is not taken from the share in which a search tries optional sizes."""
+        start = time.monotonic()
+        yield
+        self._first_run_ended += time.monotonic() - start
+
     def has_time_for_the_range(self) -> bool:
         return self._seconds_for_the_range > 0 and time.monotonic() < self._deadline_for_the_range
 

@@ -16,7 +16,7 @@ from kernellib.audit.runner.session import Session
 from kernellib.audit.search.autotuning import failing_configs, key_sizes
 from kernellib.audit.search.counts import with_every_count, with_extreme_counts
 from kernellib.audit.search.memory_limit import last_fitting_place
-from kernellib.audit.search.sampling import Answer, search
+from kernellib.audit.search.sampling import FEW, Answer, search
 from kernellib.audit.search.whole_range import WholeRange
 
 
@@ -56,12 +56,14 @@ def run_case(
     each_kernel: bool = False,
     memory_bytes: float = math.inf,
     required: int | None = None,
+    proves_early: bool = False,
     progress: Callable[[Run], object] = lambda run: None,
 ) -> Runs:
     """Run the case once or, if one size is a range, search that range.
 
     With `each_kernel`, the first kernel to fail hides no other's limit. The range ends where the case's tensors outgrow
-    `memory_bytes`, but not before the size `required`, which is always tried.
+    `memory_bytes`, but not before the size `required`, which is always tried. With `proves_early`, the proof of the
+    range comes after a small sample, and no further sizes are tried in what it proves.
     """
     name = ranged_size(sizes)
     if name is None:
@@ -69,6 +71,8 @@ def run_case(
     driver = _Driver(session, sizes, name, memory_bytes, () if required is None else (required,), progress)
     with contextlib.suppress(_WorkerEndedError):
         driver.limit_to_memory()
+        if proves_early:
+            driver.prove_early(each_kernel)
         driver.search_and_prove(each_kernel)
         driver.add_unproved_configs(each_kernel)
         driver.prove_every_count()
@@ -99,6 +103,8 @@ class _Driver:
         self._configs_at: dict[int, frozenset[str]] = {}
         self._whole_range = WholeRange(session, sizes, name, self._runs, partial(self._run_at, every_config=True))
         self._proof = RangeProof()
+        # Whether the searches stop after a small sample, and the sizes that a proof has made it needless to try.
+        self._is_brief, self._proved_early = False, range(0)
 
     def result(self, complete_runs_only: bool = False) -> Runs:
         runs = {
@@ -134,6 +140,24 @@ class _Driver:
             last = last_fitting_place(len(self._range), peak_bytes, self._memory_bytes)
             self._range = self._range[: max([last, *map(self._range.index, self._required)]) + 1]
 
+    def prove_early(self, each_kernel: bool) -> None:
+        """The runs that are left out would also have tested the proof's predictions, so each part keeps one."""
+        if len(self._range) <= FEW:
+            return
+        self._is_brief = True
+        self._search_every_config(each_kernel)
+        self._is_brief = False
+        if len(searched := self._below_the_first_fault()) <= FEW:
+            return
+        with self._session.in_no_hurry():
+            proof = self._whole_range.prove(searched)
+        if proof is not None and proof.is_whole:
+            for size in self._whole_range.sizes_of_untried_parts():
+                self._run_at(size)
+            proof = self._whole_range.prove(searched)
+        if proof is not None and proof.is_whole and searched == self._below_the_first_fault():
+            self._proved_early = searched
+
     def search_and_prove(self, each_kernel: bool) -> None:
         """The attempt at a proof may find a fault below the first that was known, which is then searched for."""
         proof = None
@@ -165,8 +189,10 @@ class _Driver:
         search_once()
         # Another configuration may fail at a smaller size, which is then searched for and moves the key sizes.
         while unfinished() or not failing_configs(self.result().runs) <= self._failing_configs:
-            for size in unfinished():
-                self._run_at(size, every_config=True)
+            # After a brief search, the optional sizes are still to come.
+            with self._session.in_no_hurry() if self._is_brief else contextlib.nullcontext():
+                for size in unfinished():
+                    self._run_at(size, every_config=True)
             self._failing_configs |= failing_configs(self.result().runs)
             search_once()
 
@@ -207,6 +233,8 @@ class _Driver:
         given = [size for size in self._sizes.values() if type(size) is int]
 
         def probe(size: int) -> Answer:
+            if size in self._proved_early and size not in self._runs and size not in self._required:
+                return Answer(False, None)
             run = self._run_at(size)
             variant = "\n".join(sorted({it.variant for it in run.launches if watched(it.result.kernel)}))
             # The numbers of all kernels count in every search, so that the searches ask for the same sizes.
@@ -216,7 +244,7 @@ class _Driver:
         def should_hurry() -> bool:
             return not self._session.has_time_for_configs() if self._adds_configs else self._session.should_hurry()
 
-        search(self._range, probe, should_hurry, also)
+        search(self._range, probe, should_hurry, also, is_brief=self._is_brief)
 
     def _run_at(self, size: int, every_config: bool = False) -> Run:
         every_config = every_config or (self._adds_configs and self._session.has_time_for_configs())
@@ -226,7 +254,7 @@ class _Driver:
         ):
             also = None if every_config else self._failing_configs
             run = self._session.run(self._sizes | {self._name: size}, quick=True, also_configs=also)
-            run = with_extreme_counts(self._session, run, also)
+            run = _with_peak_of(earlier, with_extreme_counts(self._session, run, also))
             self._runs[size], self._configs_at[size] = _with_faults_of(earlier, run), self._failing_configs
             self._progress(run)
             if run.ending.final:
@@ -243,7 +271,7 @@ class _Driver:
         # If the full run fell short, what the quick one showed still stands.
         as_good = full.outcome == quick.outcome and full.faulty_kernels == quick.faulty_kernels
         if quick.left_out_configs:
-            self._runs[size] = _with_faults_of(quick, full)
+            self._runs[size] = _with_faults_of(quick, _with_peak_of(quick, full))
         elif full.faulty_kernels > quick.faulty_kernels or (as_good and not full.ending.final):
             self._runs[size] = full
         if full.ending.final:
@@ -254,6 +282,16 @@ def _for_every_config(run: Run) -> Run:
     """The proof of its part has covered the configurations that it left out."""
     notes = tuple(note for note in run.ending.notes if note != SOME_CONFIGS_ONLY)
     return replace(run, ending=replace(run.ending, notes=notes))
+
+
+def _with_peak_of(earlier: Run | None, run: Run) -> Run:
+    """The error of a configuration that Triton discards keeps tensors alive until Python next collects its garbage.
+
+    That must not push a size out of the range, since every configuration would then be audited at the next size too.
+    """
+    if earlier is None or earlier.ending.peak_bytes >= run.ending.peak_bytes:
+        return run
+    return replace(run, ending=replace(run.ending, peak_bytes=earlier.ending.peak_bytes))
 
 
 def _with_faults_of(earlier: Run | None, run: Run) -> Run:

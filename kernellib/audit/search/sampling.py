@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 # Up to this many sizes, all are tried. Sampling a large range takes about as many runs.
-_FEW = 100
+FEW = 100
 # This many sizes at the start are all tried, so smaller constants need no sizes of their own.
 _FIRST_FEW = 8
 # A number that fewer runs show is taken to be computed from the size.
@@ -41,12 +41,15 @@ def search(
     probe: Callable[[int], Answer],
     short_of_time: Callable[[], bool] = lambda: False,
     also: Iterable[int] = (),
+    *,
+    is_brief: bool = False,
 ) -> None:
     """Call `probe` at most once for a size. The smallest size that failed is the result.
 
     Once time is short, only the coarse sample, the sizes in `also` and the bisections below a failure are finished.
+    A brief search adds only the first few sizes and the last but one to those.
     """
-    _Search(sizes, probe).run(short_of_time, also)
+    _Search(sizes, probe).run(short_of_time, also, is_brief)
 
 
 class _Search:
@@ -57,17 +60,19 @@ class _Search:
         self.answers: dict[int, Answer] = {}
         self.first_failing = len(sizes)
 
-    def run(self, short_of_time: Callable[[], bool], also: Iterable[int]) -> None:
+    def run(self, short_of_time: Callable[[], bool], also: Iterable[int], is_brief: bool) -> None:
         self._try_each(self._coarse())
         self._try_each(self._places(also))
-        self._try_each(itertools.takewhile(lambda place: not short_of_time(), filter(self._is_open, self._thorough())))
+        # One of the last two sizes is the largest odd one, at which every autotune configuration is audited.
+        optional = (*range(_FIRST_FEW), len(self.sizes) - 2) if is_brief else self._thorough()
+        self._try_each(itertools.takewhile(lambda place: not short_of_time(), filter(self._is_open, optional)))
 
     def _thorough(self) -> Iterator[int]:
         yield from self._fine()
         yield from itertools.islice(filter(self._is_open, self._near_constants()), _MOST_SIZES_FROM_CONSTANTS)
         for low, high in self._switches()[-_MOST_SWITCHES:]:
             yield from self._bisect_switch(low, high)
-        if self.first_failing <= _FEW:
+        if self.first_failing <= FEW:
             yield from range(self.first_failing)
 
     def _is_open(self, place: int) -> bool:

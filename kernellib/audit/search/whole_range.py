@@ -29,6 +29,8 @@ class WholeRange:
         self._session, self._sizes, self._name, self._runs, self._run_at = session, sizes, name, runs, run_at
         self._asked = frozenset(CHECKS) - set(session.options.skip)
         self._proofs: list[PartProof] = []
+        # Each proved part, by the size at which its run was made.
+        self._parts: dict[int, Part] = {}
         # The larger sizes that the host code treats as it does no other.
         self._alone: set[int] = set()
         # Why the attempt on each range has ended, since a second attempt would end in the same way.
@@ -55,9 +57,14 @@ class WholeRange:
             if any(run.faulty_kernels for tried, run in self._runs.items() if tried in searched):
                 return None
             if gap is not None:
-                self._gaps[searched] = gap
+                # An ordinary run may yet settle a small size, and a second attempt would then get past it.
+                self._gaps |= {} if size in searched[:_SMALL_SIZES] and not self._is_settled(size) else {searched: gap}
                 return RangeProof(gap=gap)
         return RangeProof()
+
+    def sizes_of_untried_parts(self) -> list[int]:
+        """One size of each proved part that has had no ordinary run."""
+        return [size for size, part in self._parts.items() if not any(tried in part for tried in self._runs)]
 
     def _is_settled(self, size: int) -> bool:
         return size in self._runs and not self._runs[size].left_out_configs
@@ -83,6 +90,7 @@ class WholeRange:
             return None
         if proof.part is not None:
             self._proofs.append(proof)
+            self._parts[size] = proof.part
             return None
         if proof.suspect is not None:
             return Gap("", "", 0, f"a counterexample at {self._name}={proof.suspect:,} is no fault in an ordinary run")

@@ -39,6 +39,25 @@ def two_paths(out, n):
         tl.store(out + tl.where(n > 7000, n - 1, n), 2.0)
 
 
+_held = []
+
+
+def _hold(arguments):
+    _held.append(torch.empty_like(arguments["out"]))
+
+
+@triton.autotune([triton.Config({"TILE": 32}), triton.Config({"TILE": 64}, pre_hook=_hold)], key=[])
+@triton.jit
+def tuned_fill(out, n, TILE: tl.constexpr):
+    i = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    tl.store(out + i, 0.0, mask=i < n)
+
+
+def holds_more_with_every_config(n):
+    tuned_fill[(triton.cdiv(n, 32),)](torch.empty(n, device="cuda"), n)
+    _held.clear()
+
+
 def _is_aligned(n):
     return n % PAGE == 0
 
@@ -128,3 +147,9 @@ def test_the_first_line_says_how_much_is_proved(search, case, sizes, proved, wor
     report = search(case, sizes)
     assert json.loads(report.to_json())["search"]["proved"] is proved
     assert words in str(report).partition("\n")[0]
+
+
+def test_garbage_that_other_configurations_leave_does_not_end_the_range_sooner():
+    with open_session(find_case(holds_more_with_every_config, {})[0], Options()) as session:
+        found = run_case(session, {"n": range(1, 10**6)}, memory_bytes=40_000, proves_early=True)
+    assert max(found.search.tried) == found.search.sizes[-1] > 9000

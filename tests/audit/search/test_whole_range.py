@@ -49,6 +49,11 @@ def mark(out, step):
     tl.store(out + tl.program_id(0) * step, tl.program_id(0))
 
 
+@triton.jit(do_not_specialize=["step"])
+def mark_at(out, step):
+    tl.store(out + tl.program_id(0) * step, tl.program_id(0))
+
+
 @triton.jit
 def diagonal(out, n):
     tl.store(out + tl.program_id(0) * (n + 1), 1.0)
@@ -197,13 +202,27 @@ def float_window(n, wrong):
     fill[(triton.cdiv(n, 128),)](empty(n - 1 if 555.4 < n**0.5 < 555.41 else n), n, 128)
 
 
+def is_in_the_window(n):
+    return 0 <= n - RARE < 5
+
+
+def narrow_window(n, wrong):
+    fill[(triton.cdiv(n, 64),)](empty(n), n, 64 if is_in_the_window(n) else 128)
+
+
+def repeated_launch(n, wrong):
+    """The launches differ in nothing but the formula of one argument."""
+    for least in (1, 1, 1 - wrong):
+        mark_at[(2,)](torch.empty(4096, device="cuda", dtype=torch.int32), sum_of_remainders(n) + least)
+
+
 RARELY_WRONG = [
     *(doubling_block, forward_and_backward, cached_grid, random_slots, places_in_order),
     *(racing_programs, unwritten_tail, rows_as_long_as_the_size, second_configuration),
     *(listed_offsets, converting, telling_types_apart, share_of_a_wave, unused_constant),
 ]
 OPAQUE = [looked_up, swallowing_errors, swallowing_everything, comparing_floats, float_window]
-CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square)}
+CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square, narrow_window, repeated_launch)}
 
 
 def any_case(name, n, wrong):
@@ -214,8 +233,8 @@ def any_case(name, n, wrong):
 def search():
     with open_session(find_case(any_case, {})[0], Options(timeout=3000)) as session:
 
-        def run(case, sizes=SIZES, wrong=0):
-            found = run_case(session, {"name": case.__name__, "n": sizes, "wrong": wrong})
+        def run(case, sizes=SIZES, wrong=0, **options):
+            found = run_case(session, {"name": case.__name__, "n": sizes, "wrong": wrong}, **options)
             return make_report("case", "sm_90", found.reported, list(found.runs), found.search, 0.0)
 
         yield run
@@ -233,6 +252,29 @@ def test_a_right_case_is_proved_for_every_size(search, case):
 def test_the_first_failing_size_is_the_true_first(search, case):
     report = search(case, wrong=1)
     assert (report.first_failing, report.search.proved) == ({"n": RARE}, True), report.search.proof
+
+
+@pytest.mark.parametrize("case", [doubling_block, second_configuration, unwritten_tail])
+def test_an_early_proof_spares_most_sizes_and_misses_no_fault(search, case):
+    right, wrong = (search(case, wrong=it, proves_early=True) for it in (0, 1))
+    assert (right.verdict, right.search.proved) == ("clean", True), right.search.proof
+    assert len(right.search.tried) < 30
+    assert (wrong.first_failing, wrong.search.proved) == ({"n": RARE}, True), wrong.search.proof
+
+
+def test_after_an_early_proof_each_part_has_had_an_ordinary_run(search):
+    report = search(narrow_window, proves_early=True)
+    assert report.search.proved
+    assert any(map(is_in_the_window, report.search.tried))
+
+
+def test_the_whole_sample_follows_an_early_proof_that_fails(search):
+    assert search(float_window, proves_early=True).search.tried == search(float_window).search.tried
+
+
+def test_a_launch_that_comes_again_in_a_part_is_proved_again_if_its_formula_differs(search):
+    assert search(repeated_launch).search.proved
+    assert search(repeated_launch, wrong=1).first_failing == {"n": RARE}
 
 
 def test_a_product_of_sizes_is_proved_up_to_its_overflow(search):
