@@ -98,13 +98,13 @@ def _headline(report: Result) -> str:
     given = f" (with {others})" if others else ""
     if report.first_failing is None:
         where, n_clean = f"{search.name}={spell(search.sizes)}{given}", list(search.tried.values()).count("clean")
+        n_idle = len(search.tried) - n_clean
+        idle = [f"It launches nothing at {_count(n_idle, 'size')}."] if n_idle else []
         if search.proved:
             first, last, step = search.sizes[0], search.sizes[-1], search.sizes.step
             sizes = f"from {first:,} to {last:,} of {search.name}" + f", in steps of {step:,}" * (step > 1)
-            return f"{report.case} is proved for every size {sizes}{given}."
-        rest = ["The others were not tried."] if len(search.tried) < len(search.sizes) else []
-        if n_idle := len(search.tried) - n_clean:
-            rest.insert(0, f"It launches nothing at {_count(n_idle, 'size')}.")
+            return " ".join([f"{report.case} is proved for every size {sizes}{given}.", *idle])
+        rest = idle + ["The others were not tried."] * (len(search.tried) < len(search.sizes))
         return f"{report.case} is proved at {n_clean:,} of {len(search.sizes):,} sizes in {where}. {' '.join(rest)}"
     size = report.first_failing[search.name]
     at = f"at {search.name}={size:,}"

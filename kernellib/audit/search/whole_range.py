@@ -70,8 +70,9 @@ class WholeRange:
         return size in self._runs and not self._runs[size].left_out_configs
 
     def _checks_left(self, searched: range) -> frozenset[Check]:
-        """Those that hold at every size tried and in every part."""
-        statuses = [run.checks for size, run in self._runs.items() if size in searched]
+        """Those that hold at every size tried and in every part. A size that launches nothing breaks none."""
+        runs = [run for size, run in self._runs.items() if size in searched]
+        statuses = [run.checks for run in [run for run in runs if run.outcome != "no launch"] or runs]
         at_every_size = frozenset(check for check in self._asked if all(it[check] == "proved" for it in statuses))
         return at_every_size.intersection(*(proof.proved for proof in self._proofs))
 
@@ -122,6 +123,8 @@ def _disagreement(proofs: Sequence[PartProof], runs: Mapping[int, Run], name: st
             if (it.kernel, it.file, it.line) not in listed:
                 return Gap(it.kernel, it.file, it.line, f"it would need one more assumption: {it.statement}")
         for size in (size for size in runs if proof.part is not None and size in proof.part):
+            if runs[size].outcome == "no launch":
+                return Gap("", "", 0, f"it launches nothing at {name}={size:,}, which is not as predicted")
             for launch in runs[size].launches:
                 if not any(it.predicts(launch.fingerprint, size) for it in proof.fingerprints):
                     reason = (

@@ -210,6 +210,11 @@ def narrow_window(n, wrong):
     fill[(triton.cdiv(n, 64),)](empty(n), n, 64 if is_in_the_window(n) else 128)
 
 
+def idle_at_one(n, wrong):
+    if n > 1:
+        doubling_block(n, wrong)
+
+
 def repeated_launch(n, wrong):
     """The launches differ in nothing but the formula of one argument."""
     for least in (1, 1, 1 - wrong):
@@ -222,7 +227,7 @@ RARELY_WRONG = [
     *(listed_offsets, converting, telling_types_apart, share_of_a_wave, unused_constant),
 ]
 OPAQUE = [looked_up, swallowing_errors, swallowing_everything, comparing_floats, float_window]
-CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square, narrow_window, repeated_launch)}
+CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square, narrow_window, repeated_launch, idle_at_one)}
 
 
 def any_case(name, n, wrong):
@@ -275,6 +280,13 @@ def test_the_whole_sample_follows_an_early_proof_that_fails(search):
 def test_a_launch_that_comes_again_in_a_part_is_proved_again_if_its_formula_differs(search):
     assert search(repeated_launch).search.proved
     assert search(repeated_launch, wrong=1).first_failing == {"n": RARE}
+
+
+def test_a_small_size_that_launches_nothing_is_named_and_does_not_end_the_proof(search):
+    headline = str(search(idle_at_one)).partition("\n")[0]
+    assert "for every size from 1 to 3,000,000" in headline
+    assert "It launches nothing at 1 size." in headline
+    assert search(idle_at_one, wrong=1).first_failing == {"n": RARE}
 
 
 def test_a_product_of_sizes_is_proved_up_to_its_overflow(search):
