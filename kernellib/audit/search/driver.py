@@ -183,6 +183,9 @@ class _Driver:
     def _search_every_config(self, each_kernel: bool) -> None:
         def unfinished() -> list[int]:
             sizes = (*key_sizes(self.result().runs, self._name, each_kernel), *self._required)
+            if self._is_brief:
+                # The other key sizes may yet move, as more sizes are tried.
+                sizes = tuple(size for size in sizes if size in self._below_the_first_fault()[-2:])
             return [size for size in sizes if size in self._runs and self._runs[size].left_out_configs]
 
         search_once = self._search_each_kernel if each_kernel else self._search_whole_case
