@@ -164,6 +164,13 @@ def unused_constant(n, wrong):
     fill_with_a_key[lambda named: (named["KEY"],)](empty(n), n + wrong * is_rare(n), KEY=triton.cdiv(n, 128))
 
 
+tuned_by_a_key = triton.autotune([triton.Config({}, num_warps=it) for it in (1, 2)], key=["KEY"])(fill_with_a_key)
+
+
+def size_in_an_autotune_key(n, wrong):
+    tuned_by_a_key[(triton.cdiv(n, 128),)](empty(n), n + wrong * is_rare(n), KEY=triton.cdiv(n, 128))
+
+
 def narrow_square(n, wrong):
     diagonal[(n,)](empty(n, n), n)
 

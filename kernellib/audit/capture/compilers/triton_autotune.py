@@ -91,7 +91,7 @@ def parse_in_turn(parse: Any, *args: Any, **kwargs: Any) -> Any:
 def _run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
     # A remembered winner would hide the other configurations. A choice that the user has put in the cache stays.
     for key in vars(tuner).pop("audited_keys", ()):
-        tuner.cache.data.pop(key, None)
+        dict.pop(tuner.cache, key, None)
     tuning, chosen_by_the_user = Tuning(tuner, args), set(tuner.cache)
     if chosen_by_the_user:
         triton_sizes.fix_values(*args, *kwargs.values())

@@ -4,8 +4,7 @@ Code that learns it gets a real configuration, and the case is run again for eac
 """
 
 import contextlib
-from collections import UserDict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
@@ -35,12 +34,30 @@ def _chosen(held: Any) -> Any:
     return held.choose() if isinstance(held, AnyWinner) else held
 
 
-class _Cache(UserDict[Any, Any]):
+class _Cache(dict[Any, Any]):
+    """A `UserDict` would hash the keys in its own frames, which fixes any size in them that stands for a range."""
+
     def __getitem__(self, key: Any) -> Any:
-        return _chosen(self.data[key])
+        return _chosen(super().__getitem__(key))
+
+    def __iter__(self) -> Iterator[Any]:
+        """With this, `dict(cache)` and `cache.copy()` go through `__getitem__`."""
+        return super().__iter__()
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return _chosen(super().get(key, default))
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return _chosen(super().pop(key, *default))
+
+    def values(self) -> Any:
+        return dict(self).values()
+
+    def items(self) -> Any:
+        return dict(self).items()
 
 
 def _best_config(tuner: Any) -> Any:

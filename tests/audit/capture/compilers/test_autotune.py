@@ -122,6 +122,7 @@ BLOCK_OF_THE_WINNER = {
     "identity in the cache": lambda kernel: next(
         it.kwargs["BLOCK"] for it in kernel.configs if any(it is other for other in kernel.cache.values())
     ),
+    "a copy of the cache": lambda kernel: next(iter(kernel.cache.copy().values())).kwargs["BLOCK"],
     "text": lambda kernel: int(str(kernel.best_config).split(",")[0].removeprefix("BLOCK: ")),
     "hash": lambda kernel: {it: it.kwargs["BLOCK"] for it in kernel.configs}[kernel.best_config],
 }
