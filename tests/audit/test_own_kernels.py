@@ -84,7 +84,7 @@ def test_gdn_speculative_decode(run_case, backend, keeps_steps_in):
         ("triton", "4bit_nc", 1),
         ("cute", "4bit_nc", 8),
         ("cute", "3bit_nc", 16),
-        ("cute", "k8v4", 2),
+        ("cute", "k3v4_nc", 2),
     ],
 )
 def test_turboquant_with_a_100_gb_cache(run_case, backend, preset, kv_heads):

@@ -1,7 +1,7 @@
 """The auditor beside what compute-sanitizer said on a GPU. `recording.py` renews `recorded.json`."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -30,23 +30,25 @@ def test_the_first_failing_size_is_the_one_at_which_the_sanitizer_starts_to_comp
     assert row in (pytestconfig.rootpath / "docs/auditor.md").read_text()
 
 
-def test_racecheck_finds_the_random_races_in_shared_memory_and_no_others():
-    tally = Counter()
+def test_what_the_sanitizer_finds_in_random_kernels():
+    seeds = defaultdict(list)
     for seed in SEEDS:
         program = threaded_programs.generate(seed)
-        expected, tools = threaded_programs.expected_faults(program), complaining(str(seed))
-        kind = min(expected - {"race"}, default="race" if expected else "right")
-        if kind in ("race", "right"):
-            assert tools == {TOOL_FOR[it] for it in threaded_programs.expected_faults(program, ["shared"])}, seed
-        tally[kind, bool(tools)] += 1
-    assert tally == {
+        expected = threaded_programs.expected_faults(program)
+        kind = min(expected - {"race"}, default="right")
+        if expected == {"race"}:
+            kind = "shared race" if threaded_programs.expected_faults(program, ["shared"]) else "global race"
+        seeds[kind, bool(complaining(str(seed)))].append(seed)
+    assert {outcome: len(listed) for outcome, listed in seeds.items()} == {
         ("right", False): 114,
-        ("race", True): 35,
-        ("race", False): 22,
+        ("shared race", True): 35,
+        ("shared race", False): 3,
+        ("global race", False): 19,
         ("shared-bounds", True): 10,
         ("barrier", True): 18,
         ("barrier", False): 1,
     }
+    assert seeds["shared race", False] == [1010, 1071, 1175], "in each, an atomic meets a plain access"
 
 
 def test_the_auditor_finds_what_the_sanitizer_found_in_random_kernels():

@@ -231,7 +231,7 @@ def repeated_launch(n, wrong):
 RARELY_WRONG = [
     *(doubling_block, forward_and_backward, cached_grid, random_slots, places_in_order),
     *(racing_programs, unwritten_tail, rows_as_long_as_the_size, second_configuration),
-    *(listed_offsets, converting, telling_types_apart, share_of_a_wave, unused_constant),
+    *(listed_offsets, converting, telling_types_apart, share_of_a_wave, unused_constant, size_in_an_autotune_key),
 ]
 OPAQUE = [looked_up, swallowing_errors, swallowing_everything, comparing_floats, float_window]
 CASES = {it.__name__: it for it in (*RARELY_WRONG, *OPAQUE, narrow_square, narrow_window, repeated_launch, idle_at_one)}

@@ -26,7 +26,8 @@ _known: dict[tuple[int, frozenset[str]], tuple[CodeType, CodeType | None]] = {}
 def find_redirections() -> Redirections:
     """Changes nothing. It is best called before a fork, since a child that visits every object copies every page."""
     found = []
-    for function in [it for it in gc.get_objects() if type(it) is FunctionType]:
+    functions: list[Any] = [it for it in gc.get_objects() if type(it) is FunctionType]
+    for function in functions:
         code, names = function.__code__, _NAMES.difference(filter(function.__globals__.__contains__, _NAMES))
         if (id(code), names) not in _known:
             is_wanted = _mentions(code, names) and not frames.is_machinery(code.co_filename)
