@@ -147,9 +147,8 @@ class Recording:
 
     def choose_winner(self, tuning_key: Hashable, configs: tuple[str, ...]) -> str:
         """An autotuner keeps its choice for a key, so one call of the case always gets the same one."""
-        for branch in self.branches:
-            if branch.winners is not None and branch.winners.tuning_key == tuning_key:
-                configs = branch.winners.configs
+        if (winner := self.winner_so_far(tuning_key)) is not None:
+            return winner
         while (half := len(configs) // 2) > 0:
             configs = configs[:half] if self._branch(None, None) else configs[half:]
             self.branches[-1] = replace(self.branches[-1], winners=Winners(tuning_key, configs))
