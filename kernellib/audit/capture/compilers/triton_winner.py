@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 from triton.runtime.autotuner import Autotuner, Config
-from triton.runtime.jit import KernelInterface
+from triton.runtime.jit import JITCallable, KernelInterface
 
 from kernellib.audit.capture import frames, patches, recording
 
-# A callback seldom reaches more than a few dozen objects.
-_MOST_OBJECTS = 2000
-_OPAQUE = (type, ModuleType, torch.Tensor, KernelInterface)
+_OPAQUE = (type, ModuleType, torch.Tensor, KernelInterface, JITCallable)
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ def state_of(callbacks: Iterable[Any]) -> list[Any]:
     """The objects that these reach without their arguments. A callback that changes them has passed something on."""
     found, seen = [it for it in callbacks if callable(it)], set()
     for holder in found:
-        if id(holder) not in seen and len(found) < _MOST_OBJECTS:
+        if id(holder) not in seen:
             seen.add(id(holder))
             found += _held_by(holder)
     return found
@@ -114,4 +112,7 @@ def _variables_of(function: FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             variables.append(cell.cell_contents)
-    return [*variables, *(function.__defaults__ or ())]
+    variables += function.__defaults__ or ()
+    # A module or a class leads to most of the process, so only the attributes that the function names are followed.
+    spaces = [vars(it) for it in variables if issubclass(type(it), type | ModuleType)]
+    return [*variables, *(space.get(name) for space in spaces for name in function.__code__.co_names)]

@@ -5,7 +5,7 @@ import copy
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -166,6 +166,26 @@ def in_an_object():
     return lambda block: setattr(kept, "block", block), lambda: kept.block
 
 
+def in_an_attribute_of(kept):
+    def keep(block):
+        kept.block = block
+
+    return keep, lambda: kept.block
+
+
+def in_a_class():
+    return in_an_attribute_of(type("Kept", (), {}))
+
+
+def in_a_module():
+    return in_an_attribute_of(ModuleType("kept"))
+
+
+def behind_many_objects():
+    kept = [*range(5000), {}]
+    return lambda block: kept[-1].update(block=block), lambda: kept[-1]["block"]
+
+
 def in_a_variable():
     kept = None
 
@@ -177,7 +197,9 @@ def in_a_variable():
 
 
 @pytest.mark.parametrize("by_hook", [False, True])
-@pytest.mark.parametrize("place", [in_a_dict, in_a_list, in_an_object, in_a_variable])
+@pytest.mark.parametrize(
+    "place", [in_a_dict, in_a_list, in_an_object, in_a_variable, in_a_class, in_a_module, behind_many_objects]
+)
 def test_a_callback_that_keeps_its_configuration_learns_the_winner(run_all_configs, place, by_hook):
     def case(n):
         keep, recall = place()
