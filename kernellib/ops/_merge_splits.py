@@ -37,7 +37,7 @@ def merge_splits(
         outputs = tl.load(rows[:, None] + dims[None, :] * dim_stride, (splits < n_splits)[:, None], other=0.0)
         is_padding |= tl.max((lse == PADDING).to(tl.int32)) > 0
         lse = tl.where(lse == PADDING, EMPTY, lse)
-        # An empty split wrote no output, so its row may hold anything. If this test masked the load instead, the second
+        # An empty split's output may be NaN. If this test masked the load instead, the second
         # load would wait for the first, which costs a request of 32k tokens 2 us on an H200.
         outputs = tl.where((lse != EMPTY)[:, None], outputs, 0.0)
         new_peak = tl.maximum(peak, tl.max(lse))

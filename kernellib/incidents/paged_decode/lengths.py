@@ -81,9 +81,10 @@ def decode(batch: Batch) -> Tensor:
 def decode_unchecked(batch: Batch, last_page_len: Tensor) -> Tensor:
     """The buggy variant. A misread length is never more than a page, so it stays inside the request's own pages."""
     wrapper = plan(batch)
-    assert wrapper._settings is not None
     table = PageTable(batch.indptr.numpy(), misread(last_page_len).numpy())
-    wrapper._adopt(table, batch.indices, wrapper._settings, window_left=-1, may_split=True)
+    spans = table.spans(batch.page_size, window_left=-1)
+    schedule = _schedule.make_schedule(spans, wrapper._workers, _plan.tile_tokens(HEAD_SIZE), may_split=True)
+    wrapper._upload(table, batch.indices[: table.entries], [spans, *schedule])
     return wrapper.run(batch.query, batch.cache)
 
 

@@ -73,13 +73,16 @@ def attend(preset_name: str = "4bit_nc", head_size: int = 128, kv_head: int = 1,
     with emulated(_shared_memory(kernel, preset.centroids, page)):
         reader = tiles.locate(tiling, kernel.ring_offset, kv_head, 0)
         queries = scores.load_queries(rotated[np.minimum(THREADS // 4, GROUP - 1)], reader.keys, head_size**-0.5)
-        running, tile = softmax.start(head_size, octets=1), tiles.load(tiling, reader, 0)
-        logits = scores.score_tile([queries], reader, tile, kernel.norm_correction)
-        (logits,), tile = tiles.mask(tiling, reader, tokens, logits, tile)
+        # The request's one page is the warp's first tile.
+        running, tile = softmax.start(head_size, octets=1), tiles.load(tiling, reader, 0)[0]
+        (scored,) = tiles.mask(
+            tiling, reader, tokens, [scores.score_tile([queries], reader, tile, kernel.norm_correction)]
+        )
+        (logits,), tile = scored.scores, tile._replace(steps=scored.steps, minima=scored.minima)
         # A warp's first tile always wins the vote of `keep_in_range`.
         peaks = [np.fmax(logits[head], logits[2 + head]) for head in range(2)]
         softmax._rescale(running, peaks, np.fmax(*np.abs(tile.steps)))
-        softmax.add_tile(running, [logits], tile, reader.values)
+        softmax.add_tile(running, scored, reader.values)
         softmax._settle(running, reader.values.bits)
         key_quads = np.array([fields.quad_index(reader.keys, quad) for quad in range(head_size // 16)])
         value_quads = np.array([fields.quad_index(reader.values, quad) for quad in range(head_size // 32)])
@@ -91,7 +94,7 @@ def attend(preset_name: str = "4bit_nc", head_size: int = 128, kv_head: int = 1,
 
 
 def store(slots: tuple[int, ...] = (20, -1, 21)) -> None:
-    """Store a token of 4 KV heads in each of these slots. Three leave the kernel's only tile four rows short."""
+    """Store a token of 4 KV heads in each of these slots. Three leave the second layer four rows short."""
     preset, kv_heads = TurboQuant("4bit_nc", 128, "cuda"), 4
     key, value = (torch.randn(len(slots), kv_heads, 128, dtype=torch.bfloat16, device="cuda") for _ in range(2))
     with kernellib.backend("cute"):

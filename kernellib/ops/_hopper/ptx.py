@@ -38,6 +38,10 @@ def divide_up(number: Any, divisor: Any) -> Int32:
     return divide(number + (divisor - 1), divisor)[0]
 
 
+def clamp(number: Int32, least: Int32 | int, most: Int32 | int) -> Int32:
+    return cutlass.max(cutlass.min(number, most), least)
+
+
 def select(condition: Boolean, if_true: Any, if_false: Any) -> Any:
     """Without a branch."""
     return type(if_true)(cutlass.select_(condition, if_true, if_false))

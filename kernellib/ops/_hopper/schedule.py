@@ -5,7 +5,7 @@ split over many blocks, and a block may serve many short ones. What one block ha
 number is the block's plus the request's, which no other segment has, since neither of them falls along the line.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import cutlass
 import cutlass.cute as cute
@@ -14,7 +14,8 @@ from cutlass import Int32, range_constexpr
 from kernellib.ops._hopper import ptx
 from kernellib.ops._hopper.ptx import WARP
 
-# Starting and ending a segment takes time too, so a request takes up at least this many stages of the line.
+# Starting and ending a segment takes time too, so a request takes up at least this many stages of the line. One
+# without tokens does too, since a block has to write its zeros.
 MIN_STAGES = 2
 
 
@@ -38,27 +39,27 @@ class Segment(NamedTuple):
     extent: Int32
 
 
-@cute.jit
-def valid_length(mLengths: cute.Tensor, request: Int32, capacity: Int32) -> Int32:
-    """A length that is negative, or that the table has no room for, counts as 0."""
-    length = mLengths[request]
-    return Int32(cutlass.min(cutlass.max(length, 0), capacity)) if length <= capacity else Int32(0)
+class Lengths(Protocol):
+    @property
+    def batch(self) -> Int32: ...
+
+    def tokens(self, request: Int32) -> Int32:
+        """Those that the request attends to. The number is not negative, whatever the tensors hold."""
+
+
+def _extent(length: Int32, stage_tokens: int) -> Int32:
+    return cutlass.max(ptx.divide_up(length, stage_tokens), MIN_STAGES)
 
 
 @cute.jit
-def _extent(length: Int32, stage_tokens: cutlass.Constexpr) -> Int32:
-    return cutlass.max(ptx.divide_up(length, stage_tokens), MIN_STAGES) if length > 0 else Int32(0)
-
-
-@cute.jit
-def find_share(mLengths: cute.Tensor, capacity: Int32, stage_tokens: cutlass.Constexpr) -> Share:
+def find_share(lengths: Lengths, stage_tokens: cutlass.Constexpr) -> Share:
     """Every warp works this out for itself, with each lane adding up a run of requests."""
-    batch, lane = mLengths.shape[0], cute.arch.lane_idx()
+    batch, lane = lengths.batch, cute.arch.lane_idx()
     per_lane = ptx.divide_up(batch, WARP)
     first = lane * per_lane
     own = Int32(0)
     for step in cutlass.range(per_lane, unroll=4):
-        length = valid_length(mLengths, cutlass.min(first + step, batch - 1), capacity)
+        length = lengths.tokens(cutlass.min(first + step, batch - 1))
         own += _extent(length, stage_tokens) if first + step < batch else Int32(0)
     through = own
     for power in range_constexpr(5):
@@ -75,14 +76,8 @@ def find_share(mLengths: cute.Tensor, capacity: Int32, stage_tokens: cutlass.Con
     return Share(begin, end, first_request, cutlass.min(end_request, batch), position)
 
 
-def find_segment(
-    share: Share, position: Int32, request: Int32, mLengths: cute.Tensor, capacity: Int32, stage_tokens: int
-) -> Segment:
-    """The block's part of the request that starts at `position` of the line."""
-    return cut_segment(share, position, request, valid_length(mLengths, request, capacity), stage_tokens)
-
-
 def cut_segment(share: Share, position: Int32, request: Int32, length: Int32, stage_tokens: int) -> Segment:
+    """The block's part of the request that starts at `position` of the line."""
     extent = _extent(length, stage_tokens)
     first, end = (cutlass.min(cutlass.max(edge - position, 0), extent) for edge in (share.begin, share.end))
     return Segment(request, length, first, end, extent)

@@ -1,5 +1,6 @@
 """The page table that `plan` is given: what makes it valid, and the tokens that it names."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -47,8 +48,8 @@ def check_index_vector(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} is on {tensor.device}; expected a CUDA device or the CPU")
 
 
-def read_page_table(indptr: Tensor, indices: Tensor, last_page_len: Tensor, page_size: int) -> tuple[PageTable, int]:
-    """Check every value, and return the highest page too. Entries that no request owns may hold anything."""
+def read_page_table(indptr: Tensor, indices: Tensor, last_page_len: Tensor, page_size: int) -> PageTable:
+    """Check every value but the pages, which `PageReader` checks."""
     for name, tensor in [("indptr", indptr), ("indices", indices), ("last_page_len", last_page_len)]:
         check_index_vector(name, tensor)
     # These are copies, since on the CPU the arguments may be parts of the buffers that a plan fills.
@@ -64,12 +65,7 @@ def read_page_table(indptr: Tensor, indices: Tensor, last_page_len: Tensor, page
     if end > entries:
         raise ValueError(f"indices has {entries} entries; expected at least indptr[-1] = {end}")
 
-    table, pages = PageTable(offsets, last), (indices[:end] if end < entries else indices).cpu().numpy()[start:]
-    # Read as unsigned, a negative page is the highest, so one pass finds both.
-    top_page = int(np.maximum.reduce(pages.view(np.uint32))) if start < end else -1
-    if top_page >= 2**31:
-        at = int(np.argmax(pages < 0))
-        raise ValueError(f"indices[{start + at}] is {pages[at]}; expected a page, 0 or more")
+    table = PageTable(offsets, last)
     # Servers pad a batch with requests that have no page. Some give those a last page of 0 tokens, and some of 1.
     has_page = offsets[1:] > offsets[:-1]
     if (at := _first((last < has_page) | (last > page_size))) is not None:
@@ -77,7 +73,39 @@ def read_page_table(indptr: Tensor, indices: Tensor, last_page_len: Tensor, page
     if (end - start) * page_size > MAX_TOKENS and (at := _first(table.lengths(page_size) > MAX_TOKENS)) is not None:
         tokens = table.lengths(page_size)[at]
         raise ValueError(f"indptr gives request {at} {tokens:,} tokens; expected at most {MAX_TOKENS:,}")
-    return table, top_page
+    return table
+
+
+class PageReader:
+    """Brings the pages to the host through pinned memory, so that `plan` can work while they travel."""
+
+    def __init__(self) -> None:
+        self._pinned: Tensor | None = None
+
+    def start(self, owned: Tensor) -> Callable[[int], int]:
+        """`owned` ends with the last request's pages. The result is `top_page` for those from a given entry on."""
+        if not owned.is_cuda:
+            return lambda first: _top_page(owned.numpy(), first)
+        if self._pinned is None or self._pinned.shape[0] < owned.shape[0]:
+            with torch.inference_mode(False):
+                self._pinned = torch.empty(2 * owned.shape[0], dtype=torch.int32, device="cpu", pin_memory=True)
+        pages = self._pinned[: owned.shape[0]].copy_(owned, non_blocking=True)
+
+        def finish(first: int) -> int:
+            torch.accelerator.current_stream(owned.device.index).synchronize()
+            return _top_page(pages.numpy(), first)
+
+        return finish
+
+
+def _top_page(pages: np.ndarray, first: int) -> int:
+    """Entries that no request owns may hold anything."""
+    # Read as unsigned, a negative page is the highest, so one pass finds both.
+    top_page = int(np.maximum.reduce(pages[first:].view(np.uint32))) if first < len(pages) else -1
+    if top_page >= 2**31:
+        at = first + int(np.argmax(pages[first:] < 0))
+        raise ValueError(f"indices[{at}] is {pages[at]}; expected a page, 0 or more")
+    return top_page
 
 
 def _first(flags: np.ndarray) -> int | None:

@@ -45,7 +45,11 @@ class GraphBuffers(NamedTuple):
                 f"indptr[-1] is {table.entries}; expected at most the {len(self.indices)} of {BUFFER_NAMES[1]}"
             )
 
-    def fill(self, table: PageTable) -> None:
+    def fill(self, table: PageTable, pages: Tensor) -> None:
+        """The pages go first, since the caller may hold them in memory that the others are written to."""
+        # torch refuses a copy between parts of one buffer that overlap.
+        is_own = pages.untyped_storage().data_ptr() == self.indices.untyped_storage().data_ptr()
+        self.indices[: table.entries].copy_(pages.clone() if is_own else pages)
         self.indptr.copy_(torch.from_numpy(table.indptr))
         self.last_page_len.copy_(torch.from_numpy(table.last_page_len))
 
@@ -57,14 +61,6 @@ def room_for_pages(entries: int, old: Tensor | None, device: torch.device) -> Te
         return old
     with torch.inference_mode(False):
         return torch.zeros(room, dtype=torch.int32, device=device)
-
-
-def copy_pages(target: Tensor, indices: Tensor, entries: int) -> None:
-    """Pages that are on the device already are copied there, which spares the host an upload."""
-    source = indices if indices.shape[0] == entries else indices[:entries]
-    # torch refuses a copy between parts of one buffer that overlap.
-    is_own = source.untyped_storage().data_ptr() == target.untyped_storage().data_ptr()
-    target[:entries].copy_(source.clone() if is_own else source)
 
 
 class Tables:
@@ -82,7 +78,7 @@ class Tables:
         # A plan made under inference mode may be filled again outside it.
         with torch.inference_mode(False):
             self._memory = torch.zeros(starts[-1], dtype=torch.int32, device=device)
-            self._staged = torch.zeros(starts[-1], dtype=torch.int32, device="cpu")
+            self._staged = torch.zeros(starts[-1], dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
             self.views = carve(self._memory)
             self._staged_views = [view.numpy() for view in carve(self._staged)]
 

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from kernellib.ops._checks import check_is_tensor
 from kernellib.ops.paged_decode import _options, _plan, _schedule, _tables
 from kernellib.ops.paged_decode._arguments import AXES
 from kernellib.ops.paged_decode._options import Settings, number, read_settings, refuse_lacking, whole_number
-from kernellib.ops.paged_decode._page_table import PageTable, read_page_table
+from kernellib.ops.paged_decode._page_table import PageReader, PageTable, read_page_table
 
 Cache = Tensor | tuple[Tensor, Tensor]
 
@@ -53,6 +54,7 @@ class BatchDecodeWithPagedKVCacheWrapper:
         self._tables: _tables.Tables | None = None
         self._pages: Tensor | None = None
         self._given: tuple[object, ...] = ()
+        self._reader, self._workers = PageReader(), 0
 
     def plan(
         self,
@@ -101,12 +103,23 @@ class BatchDecodeWithPagedKVCacheWrapper:
             raise ValueError(
                 "plan() was called while a CUDA graph is captured; expected it before, and between replays"
             )
-        table, top_page = read_page_table(indptr, indices, last_page_len, settings.page_size)
+        table = read_page_table(indptr, indices, last_page_len, settings.page_size)
         if self._buffers is not None:
             self._buffers.check_room(table)
             self._check_unchanged(settings)
-        self._adopt(table, indices, settings, window_left, may_split=not disable_split_kv)
-        self._top_page, self._given = top_page, (*given, *dtypes)
+        owned = indices if indices.shape[0] == table.entries else indices[: table.entries]
+        find_top_page = self._reader.start(owned)
+        device, heads = self._workspace.device, (settings.num_qo_heads, settings.num_kv_heads)
+        workers = self._workers if settings is self._settings else _plan.count_workers(device, *heads)
+        spans, tile = table.spans(settings.page_size, window_left), _plan.tile_tokens(settings.head_dim)
+        arrays = [spans, *_schedule.make_schedule(spans, workers, tile, not disable_split_kv)]
+        top_page = find_top_page(int(table.indptr[0]))
+        if settings is not self._settings:
+            partial_shape = (_schedule.slots_needed(workers), settings.num_qo_heads, settings.head_dim + 1)
+            self._partial: Tensor = _tables.carve_partial(self._workspace, partial_shape)
+        self._upload(table, owned, arrays)
+        self._settings, self._window_left, self._may_split = settings, window_left, not disable_split_kv
+        self._workers, self._top_page, self._given = workers, top_page, (*given, *dtypes)
 
     begin_forward = plan
 
@@ -118,28 +131,18 @@ class BatchDecodeWithPagedKVCacheWrapper:
                     "Make another wrapper"
                 )
 
-    def _adopt(self, table: PageTable, indices: Tensor, settings: Settings, window_left: int, may_split: bool) -> None:
-        device = self._workspace.device
-        workers = _plan.count_workers(device, settings.num_qo_heads, settings.num_kv_heads)
-        partial_shape = (_schedule.slots_needed(workers), settings.num_qo_heads, settings.head_dim + 1)
-        if self._settings is None or self._partial.shape != partial_shape:
-            self._partial: Tensor = _tables.carve_partial(self._workspace, partial_shape)
-        spans = table.spans(settings.page_size, window_left)
-        arrays = [spans, *_schedule.make_schedule(spans, workers, _plan.tile_tokens(settings.head_dim), may_split)]
+    def _upload(self, table: PageTable, pages: Tensor, arrays: list[np.ndarray]) -> None:
         shapes = [array.shape for array in arrays]
         if self._tables is None or self._tables.shapes != shapes:
-            self._tables = _tables.Tables(shapes, device)
+            self._tables = _tables.Tables(shapes, self._workspace.device)
         if self._buffers is None:
-            self._pages = _tables.room_for_pages(table.entries, self._pages, device)
+            self._pages = _tables.room_for_pages(table.entries, self._pages, self._workspace.device)
+            self._pages[: table.entries].copy_(pages)
         else:
             self._pages = self._buffers.indices
-        # The pages go first, since the caller may hold them in memory that the other tables are written to.
-        _tables.copy_pages(self._pages, indices, table.entries)
-        if self._buffers is not None:
-            self._buffers.fill(table)
+            self._buffers.fill(table, pages)
         self._tables.fill(arrays)
         self._planned = [self._pages, *self._tables.views]
-        self._settings, self._window_left, self._may_split = settings, window_left, may_split
 
     def run(
         self,

@@ -22,7 +22,7 @@ from kernellib.ops.sampling._rows import (
     top_k_of,
 )
 from kernellib.ops.sampling._shortlist import cut_among, draw_among, gather
-from kernellib.ops.sampling._sweep import sweep
+from kernellib.ops.sampling._sweep import clear_list, sweep
 
 
 class Filters(NamedTuple):
@@ -154,6 +154,8 @@ def draw_kernel(
     """Each program draws one output's token, or several in turn if there are more outputs than programs."""
     program, n_blocks = tl.program_id(0).to(tl.int64), tl.cdiv(vocabulary, SHAPE.block)
     wait_for_previous(EARLY_LAUNCH)
+    lists_ptr += program * (n_blocks + SHAPE.shortlist)
+    clear_list(lists_ptr, n_blocks, SHAPE)
     # With a program for each output, the loop is compiled away. A real loop needs some 70 more registers, which spill.
     for step in range(1 if PROGRAM_EACH else (n_outputs - 1 - tl.program_id(0)) // tl.num_programs(0) + 1):
         output = program + step * tl.num_programs(0).to(tl.int64)
@@ -167,7 +169,7 @@ def draw_kernel(
                 values_ptr + index * strides[0],
                 strides[1],
                 vocabulary,
-                lists_ptr + program * (n_blocks + SHAPE.shortlist),
+                lists_ptr,
                 maxima,
                 top,
                 scale,

@@ -7,6 +7,7 @@ from kernellib.ops.sampling._cut import budget_of, exact_cut, rough_top_k_cut
 from kernellib.ops.sampling._huge import sum_again_if_huge, weigh_safely
 from kernellib.ops.sampling._rows import INFINITY, Row, load_summary, nothing, parameter, scale_of, top_k_of, weigh
 from kernellib.ops.sampling._shortlist import cut_among, gather
+from kernellib.ops.sampling._sweep import clear_list
 
 # `cut_kernel` writes three floats for each row: the cut, the largest value, and the mass that is kept.
 CUT_SIZE = tl.constexpr(3)
@@ -33,6 +34,7 @@ def cut_kernel(
     scale = scale_of(parameter(temperature, index, STRIDES.temperature))
     maxima, top, masses = load_summary(summary_ptr + index * (2 * n_blocks), vocabulary, scale, SHAPE)
     lists_ptr += index * (n_blocks + SHAPE.shortlist)
+    clear_list(lists_ptr, n_blocks, SHAPE)
     row = Row(values_ptr + index * strides[0], strides[1], vocabulary, lists_ptr, maxima, top, scale)
     masses = sum_again_if_huge(row, masses, 0.0, SHAPE.block, 1, SHAPE)
     k = top_k_of(top_k, index, vocabulary, STRIDES.top_k)

@@ -10,7 +10,7 @@ from kernellib.ops.sampling._cut import budget_of, just_below
 from kernellib.ops.sampling._huge import weigh_safely
 from kernellib.ops.sampling._random import pick
 from kernellib.ops.sampling._rows import INFINITY, Row, load_tokens, nothing
-from kernellib.ops.sampling._sweep import list_blocks, listed_tokens, load_tile
+from kernellib.ops.sampling._sweep import list_blocks, listed_tokens, load_tile, scatter
 
 EXPONENT_MASK, MANTISSA_BITS, EXPONENT_BIAS = tl.constexpr(0x7F800000), tl.constexpr(23), tl.constexpr(127)
 
@@ -36,7 +36,7 @@ def gather(row: Row, pivot: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
             slots -= 1
             # A shortlist that overflows is not used, so its slots may wrap around.
             slot = slots.to(tl.int32) & (SHAPE.shortlist - 1)
-            tl.store(places_ptr + slot, first * SHAPE.block + depth * WIDTH + tl.arange(0, WIDTH), finds > 0)
+            scatter(places_ptr + slot, first * SHAPE.block + depth * WIDTH + tl.arange(0, WIDTH), finds > 0)
             finds -= deepest.to(tl.float32, bitcast=True)
     tl.debug_barrier()
     entries = tl.arange(0, SHAPE.shortlist)

@@ -17,6 +17,19 @@ class Listing(NamedTuple):
 
 
 @triton.jit
+def clear_list(list_ptr: tl.tensor, n_blocks: tl.tensor, SHAPE: tl.constexpr) -> None:
+    """Once in a program. With this and `scatter`, no count of floats has to be right for the list to be safe."""
+    blocks = tl.arange(0, SHAPE.blocks)
+    tl.store(list_ptr + blocks, 0, blocks < n_blocks)
+    tl.store(list_ptr + n_blocks + tl.arange(0, SHAPE.shortlist), 0)
+
+
+@triton.jit
+def scatter(places_ptr: tl.tensor, entries: tl.tensor, mask: tl.tensor) -> None:
+    tl.atomic_xchg(places_ptr, entries, mask, sem="relaxed", scope="cta")
+
+
+@triton.jit
 def list_blocks(row: Row, pivot: tl.tensor, SHAPE: tl.constexpr) -> Listing:
     """Write the numbers of the blocks that have a token above `pivot` into the row's list, without gaps."""
     n_blocks = tl.cdiv(row.vocabulary, SHAPE.block)
@@ -29,7 +42,8 @@ def list_blocks(row: Row, pivot: tl.tensor, SHAPE: tl.constexpr) -> Listing:
     # The first barrier waits for the readers of the old list, and the second for the writers of the new one.
     # The mask repeats the range of `places`, so that the auditor can prove the store safe.
     tl.debug_barrier()
-    tl.store(row.list_ptr + places, tl.arange(0, SHAPE.blocks), is_needed & (places >= 0) & (places < n_blocks))
+    is_placed = is_needed & (places >= 0) & (places < n_blocks)
+    scatter(row.list_ptr + places, tl.arange(0, SHAPE.blocks), is_placed)
     tl.debug_barrier()
     return Listing(is_listed, tl.where(is_listed, tl.minimum(n_needed, n_blocks), n_blocks))
 

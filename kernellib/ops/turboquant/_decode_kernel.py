@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernellib.ops._merge_splits import EMPTY, PADDING
+from kernellib.ops._merge_splits import PADDING
 from kernellib.ops.turboquant._order import coordinate_of_column, token_of_row
 from kernellib.ops.turboquant._unpack import load_keys, load_table, load_values
 
@@ -91,9 +91,6 @@ def turboquant_decode_kernel(
     split_size = tl.cdiv(tl.maximum(tl.cdiv(length, n_splits), MIN_SPLIT), TILE) * TILE
     first = tl.minimum(split.to(tl.int64) * split_size, length).to(tl.int32)
     end = first + tl.minimum(split_size, length - first)
-    if first >= end:
-        tl.store(lse_ptr, tl.where(too_long, float("nan"), EMPTY), in_group)
-        return
 
     keys_at = kv_head * cache_strides[2]
     values_at = keys_at + VALUES_AT
@@ -139,6 +136,7 @@ def turboquant_decode_kernel(
     value_dims = coordinate_of_column(values_at, D, VALUE_BITS, False, WIDTH).to(tl.int64)
     output_ptr = partial_ptr[None, :] + value_dims[:, None] * partial_strides[3]
     tl.store(output_ptr, output / total[None, :], in_group[None, :])
-    worst = tl.max(worst_page)
+    worst = tl.where(too_long, TOO_LARGE, tl.max(worst_page))
+    # A split without tokens has a total of 0, and so reports EMPTY.
     lse = tl.where(worst == 0, (peak + tl.log2(total)) / LOG2_E, tl.where(worst == NEGATIVE, PADDING, float("nan")))
     tl.store(lse_ptr, lse, in_group)

@@ -26,12 +26,15 @@ _REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
 }
 
 
+def _from_first_lane(state: State) -> Callable[[Expr], Expr]:
+    return from_threads([thread - thread % WARP_SIZE for thread in range(state.constants.n_threads)])
+
+
 def _takes_part(state: State, instruction: Instruction) -> Expr:
     """Whether a lane executes this instruction, given that some lane of its warp does."""
     if not state.constants.warps_may_diverge:
         return TRUE
-    threads = range(state.constants.n_threads)
-    first_lane = from_threads([thread - thread % WARP_SIZE for thread in threads])
+    first_lane = _from_first_lane(state)
     parts = logic.conjuncts(logic.all_of([state.path, state.predicate(instruction).expr]))
     return logic.all_of(part for part in parts if first_lane(part) is not part)
 
@@ -90,7 +93,8 @@ def across_warp(state: State, instruction: Instruction) -> bool:
         other = source.rewritten(from_threads([thread ^ distance for thread in range(n_threads)]))
         source = Value(combine(source.expr, other.expr), instruction, (source, other))
         source = schedules.tabulated(state, source)
-    state.assign(instruction, instruction.operands[0], source)
+    # The lanes' expressions are equal in value, but differ in the order of their terms.
+    state.assign(instruction, instruction.operands[0], source.rewritten(_from_first_lane(state)))
     return True
 
 

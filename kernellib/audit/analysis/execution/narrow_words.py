@@ -11,7 +11,7 @@ from kernellib.audit.analysis.execution.integers import view, with_remainders
 from kernellib.audit.analysis.execution.results import Value
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import logic, words
-from kernellib.audit.analysis.symbolic.arithmetic import divide
+from kernellib.audit.analysis.symbolic.arithmetic import divide, modulo
 from kernellib.audit.analysis.symbolic.expression import WRAP, ZERO, Atom, Expr, atoms_in, trailing_zeros
 from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, rebuild
 from kernellib.audit.analysis.symbolic.words import Word
@@ -22,6 +22,7 @@ _NARROW_BITS = (8, 16, 32)
 _LONGEST_SUM = 4
 _LONGEST_DIVISION = 12
 _MASK = "Only the low {0} bits are wanted here. A mask and a cast to uint{0} compile alike."
+_BIT_TEST = "A pair of shifts tests one bit, so the bits that it drops are not wanted."
 _DIVISION = "It is the compiler that narrowed this division to 16 bits or fewer, so its wraps are harmless."
 
 
@@ -38,6 +39,11 @@ def written_cast(state: State, instruction: Instruction, sources: list[Value]) -
         if type_.bits - up in _NARROW_BITS and 0 <= up - numbers[0] <= type_.bits // 4 and not _divides(inner):
             narrowed = view(inner.expr, Word(type_.bits - up, signed=True))
             return Value(narrowed * (1 << (up - numbers[0])), instruction, (inner,))
+        if numbers[0] == type_.bits - 1 and 0 < up < numbers[0] and type_.bits - up not in _NARROW_BITS:
+            # `x & 8 ? y : 0` moves the bit to the top, and spreads it over a mask for y.
+            words.assume(_BIT_TEST, source.expr, Word(type_.bits, signed=True))
+            bit = modulo(divide(inner.expr, 1 << (numbers[0] - up)), 2)
+            return Value(-logic.nonnegative(bit - 1), instruction, (inner,))
     if instruction.opcode == "and" and numbers[0] > 0:
         start, end = trailing_zeros(numbers[0]), numbers[0].bit_length()
         if numbers[0] == (1 << end) - (1 << start):

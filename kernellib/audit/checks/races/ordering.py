@@ -11,6 +11,7 @@ from kernellib.audit.checks.races.sides import Side
 from kernellib.audit.checks.subject import View
 from kernellib.audit.ptx import synchronisation
 from kernellib.audit.ptx.dataflow import dataflow
+from kernellib.audit.ptx.intervals import Barriers, last_barriers
 from kernellib.audit.ptx.slicing import may_touch_global
 from kernellib.audit.ptx.syntax import Instruction
 
@@ -20,6 +21,8 @@ def in_different_programs(view: View, second: Side) -> Expr:
 
 
 def unordered_in_one_block(view: View, first: Side, second: Side, *, shared: bool) -> Expr:
+    if view.launch.compiler_manages_shared_memory and _follow_different_barriers(view, first, second):
+        return FALSE
     same_thread = is_zero(first.thread - second.thread)
     same_warp = is_zero(divide(first.thread, WARP_SIZE) - divide(second.thread, WARP_SIZE))
     conditions = []
@@ -43,6 +46,16 @@ def unordered_in_one_block(view: View, first: Side, second: Side, *, shared: boo
         for earlier, later in ((first, second), (second, first)):
             conditions.append(negate(_has_finished(earlier, later, same_thread, same_warp, shared)))
     return all_of(conditions)
+
+
+def _follow_different_barriers(view: View, first: Side, second: Side) -> bool:
+    """This needs no count of barriers, and so holds in loops of any length. A copy may outlast the next barrier."""
+    last = last_barriers(view.execution.flow, view.n_threads)
+    sides = [[it.access.instruction for it in side.footprint.members] for side in (first, second)]
+    if any(it.opcode == "cp" or it not in last for side in sides for it in side):
+        return False
+    one, other = (Barriers().union(*(last[it] for it in side)) for side in sides)
+    return one.isdisjoint(other)
 
 
 def is_a_bulk_store(access: MemoryAccess) -> bool:

@@ -107,7 +107,7 @@ def block_table_kernel(
     lse = tl.where((fault == TOO_LARGE) | ~is_sound, float("nan"), lse)
     flat_rows = (request * TOKENS + query_tokens) * (KV_HEADS * GROUP) + heads
     parts_ptr = partial_ptr + (flat_rows * n_splits + split) * (D + 1)
-    tl.store(parts_ptr[:, None] + dims, sums * (factor / total)[:, None], (exists & (lse != EMPTY))[:, None])
+    tl.store(parts_ptr[:, None] + dims, sums * (factor / total)[:, None], exists[:, None])
     tl.store(parts_ptr + D, lse, exists)
 
 

@@ -54,12 +54,13 @@ def obstacle(call: Call, query_tokens: int, may_split: bool, scratch_room: int =
     # A plan's requests share its table, and each row of a block table has room for as many tokens.
     most_stages = call.table.numel() * call.keys.shape[1] // TILE + 3 * len(call.lengths)
     counts = (len(call.keys), len(call.q), capacity, most_stages)
+    scratch_size = tiling.scratch.size(count_blocks(call, tiling), len(call.lengths))
     needs = {
         "keys and values that start at multiples of 16 bytes": all(map(_is_aligned, (call.keys, call.values))),
         "that requests may be split": may_split,
         "a cache and a table that are not empty": len(call.keys) > 0 and capacity > 0,
         "fewer pages, heads, queries or table entries": max(counts) <= MAX_COUNT and tiling.teams <= MAX_GRID_Y,
-        "more scratch memory": tiling.scratch_size(count_blocks(call, tiling)) <= min(scratch_room, MAX_COUNT),
+        "more scratch memory": scratch_size <= min(scratch_room, MAX_COUNT),
     }
     return next((need for need, is_met in needs.items() if not is_met), None)
 

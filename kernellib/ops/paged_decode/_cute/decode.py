@@ -13,13 +13,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, const_expr, range_constexpr
 
-from kernellib.ops._hopper import merge, pipeline, ptx, schedule
+from kernellib.ops._hopper import merge, pipeline, ptx, results, schedule
 from kernellib.ops._hopper.ptx import WARP
+from kernellib.ops._hopper.results import Place, Queries, Results
 from kernellib.ops._hopper.schedule import Segment, Share
 from kernellib.ops._hopper.vectors import QUAD
-from kernellib.ops.paged_decode._cute import copying, fragments, results, softmax
+from kernellib.ops.paged_decode._cute import copying, fragments, softmax
 from kernellib.ops.paged_decode._cute.requests import Requests, Span
-from kernellib.ops.paged_decode._cute.results import Results
 from kernellib.ops.paged_decode._cute.softmax import LOG2_E, Octet
 from kernellib.ops.paged_decode._cute.tiling import OCTET, TILE, Tiling
 
@@ -43,7 +43,6 @@ class Numbers(NamedTuple):
     scale: Float32
     value_scale: Float32
     soft_cap: Float32
-    lse_unit: Float32  # What turns a logarithm in base 2 into the caller's.
     window: Int32
 
 
@@ -54,7 +53,11 @@ class Piece(NamedTuple):
     segment: Segment
     stages: Int32  # Those that hold a token.
     turn: Int32  # Of the first of them.
-    quota: Int32  # The stages of a block's share.
+    share: Share
+
+    @property
+    def queries(self) -> Queries:
+        return Queries(self.span.query_at, self.span.queries)
 
 
 @dataclass(frozen=True)
@@ -74,17 +77,14 @@ class PagedDecode:
         """With more than stages, a copier could be two laps ahead, and mistake a barrier's parity."""
         return min(COPIERS, self.ring.stages)
 
-    # Shared memory holds the ring, a part for each warp and row, and a fault for each stage, in that order.
+    # Shared memory holds the ring, and then a part for each warp and row.
 
     def part_at(self, warp: Any, row: Any) -> Int32:
         return ptx.shared_memory() + self.ring.nbytes + (warp * self.tiling.warp_rows + row) * self.tiling.part_bytes
 
-    def fault_at(self, stage_offset: Int32) -> Int32:
-        return self.part_at(self.tiling.warps, 0) + 4 * ptx.divide(stage_offset, self.ring.stage_bytes)[0]
-
     @property
     def shared_bytes(self) -> int:
-        return self.ring.nbytes + self.tiling.parts_bytes + 4 * self.ring.stages
+        return self.ring.nbytes + self.tiling.parts_bytes
 
     @cute.jit
     def __call__(
@@ -113,8 +113,9 @@ class PagedDecode:
     ) -> None:
         scales = (mQueryScales, mKeyScales, mValueScales)
         inputs = Inputs(mQuery, mKeys, mValues, mTable, mLengths, mOffsets, *scales, mSinks)
-        written = Results(mOutput, mLse, *results.carve(self.tiling, mScratch, blocks))
-        self.kernel(inputs, written, Numbers(scale, value_scale, soft_cap, lse_unit, window)).launch(
+        scratch, batch = self.tiling.scratch, mLengths.shape[0]
+        written = Results(mOutput, mLse, *results.carve(scratch, mScratch, blocks, batch), batch, lse_unit)
+        self.kernel(inputs, written, Numbers(scale, value_scale, soft_cap, window)).launch(
             grid=(blocks, self.tiling.teams, 1),
             block=(WARP * (self.tiling.warps + self.copiers), 1, 1),
             smem=self.shared_bytes,
@@ -122,30 +123,26 @@ class PagedDecode:
             stream=stream,
             use_pdl=True,
         )
-        results.launch_merge(self.tiling, written, mLengths.shape[0], lse_unit, log2_ways, stream)
+        results.launch_merge(scratch, written, log2_ways, stream, yields_early=True)
 
     @cute.kernel
     def kernel(self, inputs: Inputs, written: Results, numbers: Numbers) -> None:
         warp = cute.arch.make_warp_uniform(ptx.divide(cute.arch.thread_idx()[0], WARP)[0])
         pipeline.set_up(self.ring, ptx.shared_memory())
         cute.arch.griddepcontrol_wait()
-        share = schedule.find_share(self.requests(inputs, numbers), Requests.LONGEST, self.tiling.stage_tokens)
+        share = schedule.find_share(self.requests(inputs, numbers), self.tiling.stage_tokens)
         if warp >= self.tiling.warps:
+            results.clear_note(written)
             self.for_each_segment(self.copy, inputs, written, numbers, share, warp - self.tiling.warps)
             cute.arch.griddepcontrol_launch_dependents()
             ptx.wait_for_copies()
         else:
-            if self.takes_notes() & (inputs.mLengths.shape[0] > cute.arch.grid_dim()[0]):
-                results.write_note(written.mNotes, cute.arch.block_idx()[0], 0, 0, 0, 0)
             self.for_each_segment(self.compute, inputs, written, numbers, share, warp)
             cute.arch.griddepcontrol_launch_dependents()
 
     def requests(self, inputs: Inputs, numbers: Numbers) -> Requests:
         sizes = (inputs.mQuery.shape[0], numbers.window, self.tiling.query_tokens, inputs.mKeys.shape[1])
         return Requests(inputs.mTable, inputs.mLengths, inputs.mOffsets, *sizes)
-
-    def takes_notes(self) -> Any:
-        return (cute.arch.thread_idx()[0] == 0) & (cute.arch.block_idx()[1] == 0)
 
     def team(self) -> tuple[Int32, Int32]:
         """The block's first KV head and first row."""
@@ -163,10 +160,10 @@ class PagedDecode:
         for request in range(share.first_request, share.end_request):
             span = self.requests(inputs, numbers).span(request, ahead)
             ahead = self.requests(inputs, numbers).load(request + 1)
-            segment = schedule.cut_segment(share, position, request, span.scheduled, stage_tokens)
-            stages = cutlass.max(cutlass.min(segment.end, ptx.divide_up(span.tokens, stage_tokens)) - segment.first, 0)
+            segment = schedule.cut_segment(share, position, request, span.tokens, stage_tokens)
+            stages = cutlass.max(schedule.end_of_tokens(segment, stage_tokens) - segment.first, 0)
             if segment.first < segment.end:
-                work(inputs, written, numbers, Piece(span, segment, stages, turn, share.end - share.begin), warp)
+                work(inputs, written, numbers, Piece(span, segment, stages, turn, share), warp)
                 turn += stages
             position += segment.extent
 
@@ -184,9 +181,10 @@ class PagedDecode:
             ptx.arrive_after_copies(full)
             fault = copying.worst_page(pages, inputs.mKeys.shape[0])
             if cute.arch.lane_idx() == 0:
-                ptx.store_low_bits(self.fault_at(offset), fault, 32)
+                pipeline.report_fault(self.ring, ring_at, piece.turn + stage, fault)
                 ptx.arrive(full)
             cute.arch.sync_warp()
+        results.take_note(tiling.scratch, written, piece.share, piece.segment, piece.queries)
 
     @cute.jit
     def compute(self, inputs: Inputs, written: Results, numbers: Numbers, piece: Piece, warp: Int32) -> None:
@@ -210,7 +208,7 @@ class PagedDecode:
             key_words = fragments.load_tile(tiling, tile_at + offset, transposed=False)
             scores = softmax.score(tiling, self.kind, octets, key_words)
             value_words = fragments.load_tile(tiling, tile_at + offset + tiling.values_at, transposed=True)
-            fault = cutlass.max(fault, ptx.load_word(self.fault_at(offset)))
+            fault = cutlass.max(fault, pipeline.read_fault(ring, ring_at, piece.turn + stage))
             pipeline.release(ring, ring_at, piece.turn + stage)
 
             if const_expr(self.has_soft_cap):
@@ -225,9 +223,7 @@ class PagedDecode:
             rows = min(OCTET, tiling.warp_rows - OCTET * at)
             softmax.write_parts(tiling, octets[at], value_scale, self.part_at(warp, OCTET * at), rows)
         ptx.meet(WARP * tiling.warps)
-        self.merge_warps(written, numbers, piece, fault)
-        if self.takes_notes() & (piece.segment.first == 0):
-            self.note(inputs, written, piece)
+        self.merge_warps(written, piece, fault)
 
     def load_octet(
         self, inputs: Inputs, numbers: Numbers, piece: Piece, kv_head: Int32, first_row: Int32, has_sink: Any
@@ -255,34 +251,20 @@ class PagedDecode:
         return Octet(query, factors, own_tokens, sinks, *softmax.start(tiling.head_size))
 
     @cute.jit
-    def merge_warps(self, written: Results, numbers: Numbers, piece: Piece, fault: Int32) -> None:
-        """Merge the parts of the layers. They are the request's output, or else a part of it."""
-        tiling, span, segment = self.tiling, piece.span, piece.segment
+    def merge_warps(self, written: Results, piece: Piece, fault: Int32) -> None:
+        """Merge the parts of the layers."""
+        tiling = self.tiling
         quads, layer_warps = tiling.head_size // QUAD, tiling.heads * tiling.slices
         thread, threads = cute.arch.thread_idx()[0], WARP * tiling.warps
         for first in cutlass.range(0, tiling.heads * tiling.block_rows * quads, threads, unroll=2):
             flat_row, quad = ptx.divide(first + thread, quads)
             head, in_block = ptx.divide(flat_row, tiling.block_rows)
             kv_head, row = self.team()[0] + head, self.team()[1] + in_block
-            token, in_group = ptx.divide(row, tiling.group)
             if (head < tiling.heads) & (row < tiling.rows):
                 places = [self.part_at(layer * layer_warps, flat_row) for layer in range(tiling.layers)]
                 part = merge.combine([merge.read_shared(place, quad, tiling.head_size) for place in places])
-                if (segment.first > 0) | (segment.end < segment.extent):
-                    slot = 2 * cute.arch.block_idx()[0] + Int32(segment.first == 0)
-                    results.write_part(written.mParts[slot, kv_head, row, None], quad, part, fault)
-                elif token < span.queries:
-                    query_head = kv_head * tiling.group + in_group
-                    results.write_output(
-                        written, span.query_at + token, query_head, quad, part, fault, numbers.lse_unit
-                    )
-
-    def note(self, inputs: Inputs, written: Results, piece: Piece) -> None:
-        """For a segment that starts its request. A block's later note replaces its earlier one, which was whole."""
-        block, segment = cute.arch.block_idx()[0], piece.segment
-        further = ptx.divide_up(segment.extent - segment.end, cutlass.max(piece.quota, 1))
-        index = ptx.select(inputs.mLengths.shape[0] > cute.arch.grid_dim()[0], block, segment.request)
-        results.write_note(written.mNotes, index, piece.span.query_at, piece.span.queries, block, further)
+                place = Place(Int32(0), kv_head, row, quad)
+                results.write(tiling.scratch, written, piece.segment, piece.queries, place, part, fault)
 
 
 def _descale(mScales: cute.Tensor | None, request: Int32, kv_head: Int32) -> Any:

@@ -6,17 +6,12 @@ import cutlass
 import torch
 from torch import Tensor
 
-from kernellib.ops._hopper.vectors import QUAD
 from kernellib.ops._launch.cute_launch import Layout, compile_kernel, layout
 from kernellib.ops._launch.operation import Plan
 from kernellib.ops.paged_decode._cute import coverage
 from kernellib.ops.paged_decode._cute.coverage import MAX_COUNT, Call, as_bytes
 from kernellib.ops.paged_decode._cute.decode import PagedDecode
 from kernellib.ops.paged_decode._cute.tiling import Tiling
-
-# About as many threads of the merge as a card runs at once.
-WAVE_THREADS = 2**17
-MAX_WAYS = 16
 
 
 class Settings(NamedTuple):
@@ -27,12 +22,6 @@ class Settings(NamedTuple):
     scale: float
     value_scale: float
     lse_unit: float
-
-
-def choose_log2_ways(tiling: Tiling, batch: int, blocks: int) -> int:
-    """The lanes that share a merge. One request may have nearly all the blocks, whatever the batch."""
-    threads = min(batch, blocks) * tiling.kv_heads * tiling.rows * tiling.head_size // QUAD
-    return max(1, min(MAX_WAYS, WAVE_THREADS // threads, blocks // 2)).bit_length() - 1
 
 
 def compile_for(call: Call, settings: Settings, tiling: Tiling) -> Plan:
@@ -67,9 +56,9 @@ def plan_launch(call: Call, settings: Settings) -> tuple[Plan, int]:
     compiled = compile_for(call, settings, tiling)
     window = MAX_COUNT if settings.window_left < 0 else min(settings.window_left, MAX_COUNT)
     numbers = (settings.scale, settings.value_scale, settings.soft_cap, settings.lse_unit, window)
-    sizes = (blocks, choose_log2_ways(tiling, len(call.lengths), blocks))
+    sizes = (blocks, tiling.scratch.choose_log2_ways(blocks, len(call.lengths)))
 
     def run(q: Tensor, keys: Tensor, values: Tensor, *others: Any) -> None:
         compiled(as_bytes(q), as_bytes(keys), as_bytes(values), *others, *numbers, *sizes)
 
-    return run, tiling.scratch_size(blocks)
+    return run, tiling.scratch.size(blocks, len(call.lengths))

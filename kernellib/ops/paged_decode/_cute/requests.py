@@ -9,7 +9,7 @@ from cutlass import Int32
 
 from kernellib.ops._hopper import ptx
 from kernellib.ops._hopper.pipeline import SOUND, TOO_LARGE
-from kernellib.ops.paged_decode._page_table import MAX_TOKENS
+from kernellib.ops._hopper.ptx import clamp
 
 
 class Span(NamedTuple):
@@ -21,15 +21,6 @@ class Span(NamedTuple):
     query_at: Int32
     queries: Int32
     fault: Int32
-
-    @property
-    def scheduled(self) -> Int32:
-        """A request without tokens needs a block too, which writes its zeros."""
-        return cutlass.max(self.tokens, 1)
-
-
-def clamp(number: Int32, least: Int32 | int, most: Int32 | int) -> Int32:
-    return cutlass.max(cutlass.min(number, most), least)
 
 
 @dataclass(frozen=True)
@@ -79,17 +70,9 @@ class Requests:
 
     def page(self, request: Int32, span: Span, token: Int32) -> Int32:
         """The page of one of the span's tokens. Past the span, it is the last token's, or for no span some entry."""
-        own = span.first + cutlass.min(token, span.scheduled - 1)
+        own = span.first + cutlass.min(token, cutlass.max(span.tokens - 1, 0))
         entry = cutlass.min(span.pages_at + ptx.divide(own, self.page_tokens)[0], self.mTable.shape[-1] - 1)
         return self.mTable[entry] if self.is_planned else self.mTable[request, entry]
 
-    # To the schedule, this looks like a tensor of lengths, none of which passes `LONGEST`.
-
-    LONGEST = MAX_TOKENS
-
-    @property
-    def shape(self) -> tuple[Int32]:
-        return (self.batch,)
-
-    def __getitem__(self, request: Int32) -> Int32:
-        return self.span(request, self.load(request)).scheduled
+    def tokens(self, request: Int32) -> Int32:
+        return self.span(request, self.load(request)).tokens

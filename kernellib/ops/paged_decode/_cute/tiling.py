@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from kernellib.ops._hopper.scratch import PART_TAIL, Scratch
+
 TILE, OCTET = 16, 8
 CHUNK_BYTES, LINE_BYTES = 16, 128
 SHARED_BYTES = 227 * 1024
@@ -15,9 +17,6 @@ MAX_WARPS, MAX_STAGES = 8, 8
 STAGE_BYTES = 32 * 1024
 # A lane keeps 4 sums and 2 words of the query for each 16 dimensions of each octet. This many come to 96 registers.
 MAX_WARP_DIMENSIONS = 256
-# What follows a part's sums: its peak, its total, its fault, and padding.
-PART_TAIL = 4
-NOTE_SIZE = 4
 
 
 @dataclass(frozen=True)
@@ -97,9 +96,9 @@ class Tiling:
         """In each team."""
         return max(1, processors // self.teams)
 
-    def scratch_size(self, blocks: int) -> int:
-        """In words: two sets of parts and a note for each block of a team."""
-        return blocks * (2 * self.kv_heads * self.rows * (self.head_size + PART_TAIL) + NOTE_SIZE)
+    @property
+    def scratch(self) -> Scratch:
+        return Scratch(self.kv_heads, self.group, self.query_tokens, self.head_size)
 
 
 def choose_tiling(kv_heads: int, group: int, query_tokens: int, head_size: int, itemsize: int) -> Tiling:

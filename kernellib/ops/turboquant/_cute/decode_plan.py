@@ -5,10 +5,8 @@ from typing import Any
 
 import cutlass
 import torch
-from torch import Tensor
 
-from kernellib.ops._hopper import merge
-from kernellib.ops._launch.cute_launch import compile_kernel, layout
+from kernellib.ops._launch.cute_launch import Layout, compile_kernel, layout
 from kernellib.ops._launch.operation import Plan
 from kernellib.ops.turboquant._arguments import DecodeOptions, DecodeTensors
 from kernellib.ops.turboquant._cute.decode import TurboQuantDecode
@@ -35,7 +33,11 @@ def choose_kernel(call: DecodeTensors, options: DecodeOptions, slot: SlotFormat)
         warps, registers = 8, None
     else:
         warps, registers = 16, (32, 112)
-    tiling = Tiling(slot, kv_heads, group, page_tokens, warps, octets)
+    tiling = Tiling(slot, kv_heads, group, page_tokens, warps, octets, tiles=1)
+    # Two tiles at a time hide more latency with two octets: 57 us against 66 with 64/4 heads. With heads of 64 they
+    # spare the loop's own instructions, but the stage must not have more runs than a warp has lanes.
+    if (octets, slot.head_size) == (2, 128) or ((octets, slot.head_size) == (1, 64) and tiling.run_rows % 2 == 0):
+        tiling = replace(tiling, tiles=2)
     stages = min(MAX_STAGES, RING_BYTES // (tiling.stage_rows * tiling.row_bytes))
     kernel = TurboQuantDecode(tiling, stages, options.norm_correction and not slot.key_fp8, registers)
     while kernel.shared_bytes > SHARED_BYTES:
@@ -43,20 +45,7 @@ def choose_kernel(call: DecodeTensors, options: DecodeOptions, slot: SlotFormat)
     return kernel
 
 
-def scratch_for(query: Tensor, tiling: Tiling, blocks: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The shapes and types of the rotated queries, the segments' parts, and the notes."""
-    batch, heads, head_size = query.shape
-    return [
-        ((batch, heads, head_size), torch.float32),
-        ((blocks + batch, tiling.copies, heads, merge.row_size(head_size)), torch.float32),
-        ((blocks + batch, merge.NOTES), torch.int32),
-    ]
-
-
 def compile_for(call: DecodeTensors, kernel: TurboQuantDecode) -> Plan:
-    rotated, parts, notes = (
-        torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in scratch_for(call.query, kernel.tiling, 1)
-    )
     layouts = (
         layout(call.query, 1, vectors=True),
         layout(call.kv_cache, 1),
@@ -66,24 +55,23 @@ def compile_for(call: DecodeTensors, kernel: TurboQuantDecode) -> Plan:
         layout(call.centroids, 0),
         layout(call.output, 1, vectors=True),
         layout(call.lse, 1),
-        layout(rotated, 1, vectors=True),
-        layout(parts, 1, vectors=True),
-        layout(notes, 1),
+        Layout(torch.float32, (None, *call.query.shape[1:]), rows_packed=True, rows_aligned=True),
+        Layout(torch.float32, (None,), rows_packed=True, rows_aligned=True),
     )
-    return compile_kernel(kernel, layouts, (cutlass.Float32, cutlass.Int32))
+    return compile_kernel(kernel, layouts, (cutlass.Float32, cutlass.Int32, cutlass.Int32))
 
 
 def plan(call: DecodeTensors, options: DecodeOptions, slot: SlotFormat) -> Plan:
     kernel = choose_kernel(call, options, slot)
     processors = torch.cuda.get_device_properties(call.query.device).multi_processor_count
     blocks = max(1, processors // kernel.tiling.teams)
-    scratch = scratch_for(call.query, kernel.tiling, blocks)
-    log2_ways = merge.choose_log2_ways(call.query.numel(), blocks * kernel.tiling.copies // len(call.query))
-    compiled, scale = compile_for(call, kernel), options.scale
+    scratch, batch = kernel.tiling.scratch, len(call.query)
+    shapes = (call.query.shape, scratch.size(blocks, batch))
+    compiled, numbers = compile_for(call, kernel), (options.scale, blocks, scratch.choose_log2_ways(blocks, batch))
 
     def run(*tensors: Any) -> None:
         query, cache, table, lengths, rotation, centroids, _, output, lse = tensors
-        buffers = [query.new_empty(shape, dtype=dtype) for shape, dtype in scratch]
-        compiled(query, cache, table, lengths, rotation, centroids, output, lse, *buffers, scale, log2_ways)
+        buffers = [query.new_empty(shape, dtype=torch.float32) for shape in shapes]
+        compiled(query, cache, table, lengths, rotation, centroids, output, lse, *buffers, *numbers)
 
     return run

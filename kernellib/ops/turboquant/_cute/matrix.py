@@ -1,4 +1,4 @@
-"""The store's product of 16 keys and the rotation, to 22 bits.
+"""The store's product of a warp's keys and the rotation, to 22 bits.
 
 The rotation is divided by its largest element and split into two fp16 terms. A block keeps them in shared memory, as
 operands of `mma`. All elements of a Hadamard matrix have one magnitude, so there the second term is 0 and is skipped.
@@ -9,7 +9,7 @@ with eight neighbouring coordinates of the rotated key.
 
 vLLM's matrix is Sylvester's, in which square (i, j) is the first square, negated if i & j has an odd number of bits. A
 block that finds this multiplies each strip of a key by that one square, and combines the products by sums and
-differences. For heads of 128, that takes 113 us against 125 (65,536 tokens, H200).
+differences.
 """
 
 import operator
@@ -34,7 +34,9 @@ SMALLEST_MATRIX = 1e-30
 # Those of both halves of a pair, as an Int32.
 SIGN_BITS = 0x8000_8000 - 2**32
 OPERAND_BYTES = 16 * WARP
-# A word for each warp, before the operands.
+# The kinds of matrix, from the quickest to the slowest.
+SYLVESTER, ONE_TERM, ANY = range(3)
+# Two words for each of up to 16 warps, before the operands.
 HEADER_BYTES = 4 * WARP
 
 
@@ -69,7 +71,8 @@ def load(mRotation: cute.Tensor, shared_at: Int32, warps: cutlass.Constexpr) -> 
     for square in cutlass.range(warp, strips**2, warps, unroll=2):
         columns = _read_square(mRotation, *ptx.divide(square, strips))
         largest = ptx.largest(largest, *[ptx.magnitude(number) for column in columns for number in column])
-    largest = _largest_in_block(largest, shared_at, warps)
+    # The bits of floats that are not negative are ordered as the floats are.
+    largest = ptx.as_number(_largest_in_block(ptx.as_word(largest), shared_at, warps))
     scale, largest_rest, unlike_first = LARGEST * ptx.reciprocal(largest), Float32(0.0), Int32(0)
     first_square = [_split(column, scale)[0] for column in _read_square(mRotation, 0, 0)]
     for square in cutlass.range(warp, strips**2, warps, unroll=2):
@@ -84,9 +87,9 @@ def load(mRotation: cute.Tensor, shared_at: Int32, warps: cutlass.Constexpr) -> 
             ptx.store_vector(operand_at, leading)
             if const_expr(_keeps_rest(head_size)):
                 ptx.store_vector(operand_at + _term_bytes(head_size), ptx.pack_all(rests))
-    has_rest = _largest_in_block(largest_rest, shared_at, warps) > NEGLIGIBLE
-    is_unlike = _largest_in_block(Float32(unlike_first != 0), shared_at, warps) > 0.0
-    return Matrix(mRotation, lane_at, scale, largest * (1 / LARGEST), has_rest, ~(has_rest | is_unlike))
+    kind = ptx.select(largest_rest > NEGLIGIBLE, Int32(ANY), Int32(unlike_first != 0) * ONE_TERM)
+    kind = _largest_in_block(kind, shared_at + 4 * warps, warps)
+    return Matrix(mRotation, lane_at, scale, largest * (1 / LARGEST), kind == ANY, kind == SYLVESTER)
 
 
 @cute.jit
@@ -102,19 +105,20 @@ def multiply(matrix: Matrix, pairs: Any, column_strip: Int32) -> list[list[Float
     return _as_octets(products)
 
 
-def multiply_by_butterflies(matrix: Matrix, pairs: Any) -> list[list[list[Float32]]]:
-    """What `multiply` gives for each strip, if the matrix is Sylvester's."""
+def multiply_by_butterflies(matrix: Matrix, pairs: Sequence[Int32]) -> list[list[Float32]]:
+    """The lane's octets of one key, if the matrix is Sylvester's. The key's halves take the place of two keys."""
     operands = [ptx.load_words(matrix.lane_at + product * OPERAND_BYTES, 4) for product in range(QUAD)]
-    strips = range(matrix.mRotation.shape[0] // STRIP)
-    return _butterflies([_as_octets(_add_square(pairs, strip, operands, [ptx.ZEROS] * QUAD)) for strip in strips])
+    halves, strips = (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]), range(len(pairs) // OCTET)
+    products = [_as_octets(_add_square(halves, strip, operands, [ptx.ZEROS] * QUAD)) for strip in strips]
+    return _butterflies([octet for half in zip(*products, strict=True) for octet in half])
 
 
-def _butterflies(terms: Any) -> Any:
-    if len(terms) == 1:
-        return terms
-    low, high = _butterflies(terms[: len(terms) // 2]), _butterflies(terms[len(terms) // 2 :])
+def _butterflies(octets: list[list[Float32]]) -> list[list[Float32]]:
+    if len(octets) == 1:
+        return octets
+    low, high = _butterflies(octets[: len(octets) // 2]), _butterflies(octets[len(octets) // 2 :])
     return [
-        [list(map(operation, *octets)) for octets in zip(first, second, strict=True)]
+        list(map(operation, first, second))
         for operation in (operator.add, operator.sub)
         for first, second in zip(low, high, strict=True)
     ]
@@ -171,12 +175,10 @@ def _split(column: Sequence[Float32], scale: Float32) -> tuple[list[Int32], list
 
 
 @cute.jit
-def _largest_in_block(number: Float32, shared_at: Int32, warps: cutlass.Constexpr) -> Float32:
-    """Of numbers that are not negative, whose bits are ordered as they are."""
+def _largest_in_block(word: Int32, words_at: Int32, warps: cutlass.Constexpr) -> Int32:
     warp, lane = ptx.divide(cute.arch.thread_idx()[0], WARP)
-    word = ptx.across_warp("max", ptx.as_word(number))
-    cute.arch.sync_threads()
+    word = ptx.across_warp("max", word)
     if lane == 0:
-        ptx.store_low_bits(shared_at + 4 * warp, word, 32)
+        ptx.store_low_bits(words_at + 4 * warp, word, 32)
     cute.arch.sync_threads()
-    return ptx.as_number(ptx.across_warp("max", ptx.load_word(shared_at + 4 * (cutlass.min(lane, warps - 1)))))
+    return cutlass.max(*[it for first in range(0, warps, 4) for it in ptx.load_words(words_at + 4 * first, 4)])

@@ -3,20 +3,23 @@
 Those eight numbers are an octet, and their codes make one word.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, range_constexpr
+from cutlass import Float32, Int32
 
 from kernellib.ops._hopper import ptx
-from kernellib.ops._hopper.ptx import FP32_BIAS, FP32_MANTISSA
+from kernellib.ops._hopper.ptx import FP32_BIAS, FP32_MANTISSA, WARP
 from kernellib.ops.turboquant._format import MIN_STEP, NORM_EPSILON
 
 OCTET = 8
 # The dimensions of four lanes' octets.
 STRIP = 4 * OCTET
+# The vectors that a warp holds side by side.
+LAYER = WARP // 4
 # A power of two brings a key's norm near 2**14, where an fp16 or bf16 key is exact in fp16.
 LIFTED_EXPONENT, SMALLEST_EXPONENT = 14, 32
 # From 2**23 on, the last bit of an fp32 number counts ones.
@@ -32,15 +35,25 @@ class Midpoints(NamedTuple):
 
 
 @cute.jit
-def sort_midpoints(table_at: Int32, mMidpoints: cute.Tensor) -> None:
+def sort_midpoints(table_at: Int32, mMidpoints: cute.Tensor, bits: cutlass.Constexpr) -> None:
     """A code is the number of midpoints at or below a coordinate, in whatever order the caller lists them."""
     thread = cute.arch.thread_idx()[0]
-    if thread < mMidpoints.shape[0]:
-        own, rank = mMidpoints[thread], Int32(0)
-        for position in range_constexpr(mMidpoints.shape[0]):
-            other = mMidpoints[position]
-            rank += Int32((other < own) | ((other == own) & (position < thread)))
-        ptx.store_low_bits(table_at + 4 * rank, ptx.as_word(own), 32)
+    if thread < WARP:
+        count = 2**bits - 1
+        own = ptx.select(thread < count, Float32(mMidpoints[cutlass.min(thread, count - 1)]), Float32(math.inf))
+        own = _sort_lanes(ptx.smallest(own, math.inf), bits)
+        if thread < count:
+            ptx.store_number(table_at + 4 * thread, own)
+
+
+def _sort_lanes(own: Float32, bits: int) -> Float32:
+    """A bitonic sort of the first 2 ** bits lanes."""
+    for level in range(bits):
+        for step in reversed(range(level + 1)):
+            other = cute.arch.shuffle_sync_bfly(own, (2 << level) - 1 if step == level else 1 << step)
+            is_upper = cute.arch.lane_idx() & (1 << step) != 0
+            own = ptx.select(is_upper, ptx.largest(own, other), ptx.smallest(own, other))
+    return own
 
 
 def read_midpoints(table_at: Int32, bits: int) -> Midpoints:

@@ -11,7 +11,7 @@ from kernellib.ops._hopper import ptx
 from kernellib.ops._hopper.vectors import load_vector
 from kernellib.ops.turboquant._cute import fields
 from kernellib.ops.turboquant._cute.fields import Field
-from kernellib.ops.turboquant._cute.tiles import Reader, Tile
+from kernellib.ops.turboquant._cute.tiles import Reader, Scored, Tile
 from kernellib.ops.turboquant._format import CORRECTION_EPSILON
 
 ONES = 0x3C00_3C00
@@ -34,8 +34,7 @@ def load_queries(gQuery: cute.Tensor, keys: Field, scale: Float32) -> Queries:
     return Queries(pairs, [cute.arch.shuffle_sync(factor, 4 * (2 * member + head)) for head in range(2)])
 
 
-def score_tile(octets: Sequence[Queries], reader: Reader, tile: Tile, norm_correction: bool) -> list[list[Float32]]:
-    """For each octet, the scores of token g for the lane's two heads, and then those of token g + 8."""
+def score_tile(octets: Sequence[Queries], reader: Reader, tile: Tile, norm_correction: bool) -> Scored:
     products, squares = [[Float32(0.0)] * 4 for _ in octets], [Int32(0)] * 4
     for quad in range(len(octets[0].pairs)):
         upper, lower = (fields.key_pairs(reader.keys, words, quad, reader.table_at) for words in tile.key_words)
@@ -54,7 +53,8 @@ def score_tile(octets: Sequence[Queries], reader: Reader, tile: Tile, norm_corre
             ]
         products = [[product * norms[at // 2] for at, product in enumerate(four)] for four in products]
     # The largest score minus the peak must be exactly 0, however large it is.
-    return [
+    scores = [
         [ptx.rounded_product(product, octet.to_log2[at % 2]) for at, product in enumerate(four)]
         for octet, four in zip(octets, products, strict=True)
     ]
+    return Scored(scores, tile.value_words, tile.steps, tile.minima)

@@ -18,7 +18,7 @@ from kernellib.ops._hopper.ptx import FP32_BIAS, FP32_MANTISSA
 from kernellib.ops._hopper.vectors import QUAD
 from kernellib.ops.turboquant._cute import fields
 from kernellib.ops.turboquant._cute.fields import Field
-from kernellib.ops.turboquant._cute.tiles import Tile
+from kernellib.ops.turboquant._cute.tiles import Scored
 from kernellib.ops.turboquant._cute.tiling import QUERIES
 
 # A weight stays below 2**6 and a scaled step below 2**8, so their product fits fp16.
@@ -50,10 +50,11 @@ def start(head_size: int, octets: int) -> Running:
 
 
 @cute.jit
-def keep_in_range(running: Running, scores: Any, tile: Tile, values: Field, settles: Boolean) -> None:
-    """Make room for a tile's scores and steps. One vote finds that there mostly is room already."""
-    peaks = [ptx.largest(four[head], four[2 + head]) for four in scores for head in range(2)]
-    step = ptx.largest(*[ptx.magnitude(each) for each in tile.steps])
+def keep_in_range(running: Running, scored: Sequence[Scored], values: Field, settles: Boolean) -> None:
+    """Make room for the tiles' scores and steps. One vote finds that there mostly is room already."""
+    octets = zip(*[each.scores for each in scored], strict=True)
+    peaks = [ptx.largest(*[it for four in fours for it in four[head::2]]) for fours in octets for head in range(2)]
+    step = ptx.largest(*[ptx.magnitude(it) for each in scored for it in each.steps])
     excess = ptx.largest(*[peak - running.peak[head] for head, peak in enumerate(peaks)])
     if cute.arch.vote_any_sync((excess > MAX_EXCESS) | (step * running.step_scale[0] > MAX_STEP) | settles):
         _rescale(running, peaks, step)
@@ -91,8 +92,8 @@ def _settle(running: Running, bits: int) -> None:
             running.sums[index, head] += offset * fields.value_unit(bits, index)
 
 
-def add_tile(running: Running, scores: Sequence[Sequence[Float32]], tile: Tile, values: Field) -> None:
-    by_token = [[four[2 * token + head] for four in scores for head in range(2)] for token in range(2)]
+def add_tile(running: Running, tile: Scored, values: Field) -> None:
+    by_token = [[four[2 * token + head] for four in tile.scores for head in range(2)] for token in range(2)]
     pairs = [_weigh(running, by_token[token], tile.steps[token], tile.minima[token]) for token in range(2)]
     # The scores came with tokens on the rows, and the right operand has them on the columns.
     rights = [[ptx.transpose(pair) for pair in octet] for octet in zip(*pairs, strict=True)]
@@ -129,7 +130,7 @@ def write_parts(running: Running, values: Field, rows_at: Int32, heads: cutlass.
     for head in range_constexpr(running.sums.shape[1]):
         total = _across_tokens(Float32.__add__, running.total[head])
         row = head // 2 * QUERIES + 2 * (lane & 3) + head % 2
-        row_at = rows_at + row * (4 * merge.row_size(values.head_size))
+        row_at = rows_at + row * merge.part_bytes(values.head_size)
         if row < heads:
             _write_sums(running, head, values, row_at)
             if lane < 4:

@@ -1,26 +1,41 @@
-"""Compress keys and values into the cache on Hopper, for coded keys. A warp takes 16 (token, head) rows at a time.
+"""Compress keys and values into the cache on Hopper, for coded keys.
 
+A warp takes one or two layers at a time, each of which is 8 (token, head) rows.
 The slots are put together in shared memory, so that the whole warp can write each one to the cache.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint32, const_expr, range_constexpr
+from cutlass import Float32, Int32, Int64, Uint32, const_expr, range_constexpr
 
 from kernellib.ops._hopper import ptx
 from kernellib.ops._hopper.ptx import WARP
 from kernellib.ops._hopper.vectors import load_vectors
 from kernellib.ops.turboquant._cute import matrix, quantise
-from kernellib.ops.turboquant._cute.quantise import OCTET, STRIP
-from kernellib.ops.turboquant._cute.tiling import TILE
+from kernellib.ops.turboquant._cute.quantise import LAYER, OCTET, STRIP
 from kernellib.ops.turboquant._format import SlotFormat
 
 # Shared memory holds the midpoints, the rotation, and each warp's slots, in that order.
 MATRIX_AT = 64
-LINE_BYTES = 128
+WARPS, MAX_LAYERS = 16, 2
+# The strips of keys that fit a thread's registers beside as many of values.
+MAX_STRIPS = 8
+FEWEST_REGISTERS, MOST_REGISTERS = 24, 232
+
+
+class Tensors(NamedTuple):
+    mKey: cute.Tensor
+    mValue: cute.Tensor
+    mCache: cute.Tensor
+    mSlots: cute.Tensor
+
+
+class Tables(NamedTuple):
+    rotation: matrix.Matrix
+    midpoints: quantise.Midpoints
 
 
 @dataclass(frozen=True)
@@ -30,16 +45,6 @@ class TurboQuantStore:
     @property
     def strips(self) -> int:
         return self.slot.head_size // STRIP
-
-    @property
-    def warps(self) -> int:
-        """Heads of 256 need twice the registers."""
-        return 16 if self.slot.head_size <= 128 else 8
-
-    @property
-    def loads_late(self) -> bool:
-        """With heads of 256, the keys and the next tile are asked for later: 291 us against 337 (H200)."""
-        return self.slot.head_size > 128
 
     @property
     def slot_pitch(self) -> int:
@@ -64,9 +69,9 @@ class TurboQuantStore:
     ) -> None:
         self.kernel(mKey, mValue, mCache, mSlots, mRotation, mMidpoints).launch(
             grid=(blocks, 1, 1),
-            block=(WARP * self.warps, 1, 1),
+            block=(WARP * WARPS, 1, 1),
             # `write_slots` loads two bytes in every lane, also in those that are past the end of the last slot.
-            smem=self.slots_offset + self.warps * TILE * self.slot_pitch + 2 * WARP,
+            smem=self.slots_offset + WARPS * MAX_LAYERS * LAYER * self.slot_pitch + 2 * WARP,
             min_blocks_per_mp=1,
             stream=stream,
             use_pdl=True,
@@ -82,50 +87,65 @@ class TurboQuantStore:
         mRotation: cute.Tensor,
         mMidpoints: cute.Tensor,
     ) -> None:
-        warp, lane = ptx.divide(cute.arch.thread_idx()[0], WARP)
-        shared_at = ptx.shared_memory()
+        shared_at, tensors = ptx.shared_memory(), Tensors(mKey, mValue, mCache, mSlots)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()
-        quantise.sort_midpoints(shared_at, mMidpoints)
-        rotation = matrix.load(mRotation, shared_at + MATRIX_AT, self.warps)
-        midpoints = quantise.read_midpoints(shared_at, self.slot.key_bits)
+        quantise.sort_midpoints(shared_at, mMidpoints, self.slot.key_bits)
+        rotation = matrix.load(mRotation, shared_at + MATRIX_AT, WARPS)
+        tables = Tables(rotation, quantise.read_midpoints(shared_at, self.slot.key_bits))
+        if rotation.is_sylvester:
+            self.store_layers(tensors, tables, 1, WARPS)
+        elif const_expr(self.slot.head_size <= 128):
+            self.store_layers(tensors, tables, 2, WARPS)
+        elif cute.arch.thread_idx()[0] < WARP * WARPS // 2:
+            # Two keys of 256 dimensions need nearly twice the registers, so half the warps give theirs up.
+            ptx.set_registers("inc", MOST_REGISTERS)
+            self.store_layers(tensors, tables, 2, WARPS // 2)
+        else:
+            ptx.set_registers("dec", FEWEST_REGISTERS)
 
-        n_rows, blocks = mKey.shape[0] * mKey.shape[1], cute.arch.grid_dim()[0]
-        slots_at = shared_at + self.slots_offset + warp * TILE * self.slot_pitch
-        own_slots = [slots_at + ((lane >> 2) + 8 * half) * self.slot_pitch for half in range(2)]
-        # Neighbouring tiles go to different blocks, so that a small batch has an SM for each tile.
-        first_tile = warp * blocks + cute.arch.block_idx()[0]
-        for tile in cutlass.range(first_tile, ptx.divide_up(n_rows, TILE), self.warps * blocks, unroll=1):
-            rows = [cutlass.min(tile * TILE + (lane >> 2) + 8 * half, n_rows - 1) for half in range(2)]
-            rValues, next_tile = self.load_rows(mValue, rows), tile + self.warps * blocks
-            rKeys = None if const_expr(self.loads_late) else self.load_rows(mKey, rows)
-            page, in_page = self.find_slot(mCache, mSlots, tile * TILE + (lane & (TILE - 1)))
-            if const_expr(self.loads_late):
+    @cute.jit
+    def store_layers(
+        self, tensors: Tensors, tables: Tables, layers: cutlass.Constexpr, warps: cutlass.Constexpr
+    ) -> None:
+        """Neighbouring layers go to different blocks, so that a small batch has an SM for each."""
+        warp, lane = ptx.divide(cute.arch.thread_idx()[0], WARP)
+        n_rows, blocks = tensors.mKey.shape[0] * tensors.mKey.shape[1], cute.arch.grid_dim()[0]
+        gap = warps * blocks * LAYER
+        slots_at = ptx.shared_memory() + self.slots_offset + warp * MAX_LAYERS * LAYER * self.slot_pitch
+        own_slots = [slots_at + ((lane >> 2) + LAYER * layer) * self.slot_pitch for layer in range(layers)]
+        for first in cutlass.range((warp * blocks + cute.arch.block_idx()[0]) * LAYER, n_rows, layers * gap, unroll=1):
+            rows = [cutlass.min(first + layer * gap + (lane >> 2), n_rows - 1) for layer in range(layers)]
+            rValues = self.load_rows(tensors.mValue, rows)
+            # With two layers of 256 dimensions, there is no room for keys and values together.
+            rKeys = self.load_rows(tensors.mKey, rows) if const_expr(layers * self.strips <= MAX_STRIPS) else None
+            layer, in_layer = ptx.divide(lane & (layers * LAYER - 1), LAYER)
+            page, in_page = self.find_slot(tensors.mCache, tensors.mSlots, first + layer * gap + in_layer)
+            if const_expr(rKeys is None):
                 self.compress_values(rValues, own_slots)
-                self.compress_keys(self.load_rows(mKey, rows), own_slots, rotation, midpoints)
-                self.prefetch_tile(mKey, mValue, next_tile)
+                self.compress_keys(self.load_rows(tensors.mKey, rows), own_slots, tables)
+                self.prefetch_rows(tensors, [row + layers * gap for row in rows])
             else:
-                self.prefetch_tile(mKey, mValue, next_tile)
+                self.prefetch_rows(tensors, [row + layers * gap for row in rows])
                 self.compress_values(rValues, own_slots)
-                self.compress_keys(rKeys, own_slots, rotation, midpoints)
+                self.compress_keys(rKeys, own_slots, tables)
             cute.arch.sync_warp()
-            self.write_slots(mCache, page, in_page, slots_at)
+            self.write_slots(tensors.mCache, page, in_page, slots_at, layers * LAYER)
             cute.arch.sync_warp()
 
     def load_rows(self, mVectors: cute.Tensor, rows: list[Int32]) -> list[cute.Tensor]:
-        """The lane's octets of its two rows."""
+        """The lane's octets of its rows."""
         octets = [4 * strip + (cute.arch.lane_idx() & 3) for strip in range(self.strips)]
         places = [ptx.divide(row, mVectors.shape[1]) for row in rows]
         return [load_vectors(mVectors[token, head, None], octets, OCTET) for token, head in places]
 
-    def prefetch_tile(self, mKey: cute.Tensor, mValue: cute.Tensor, tile: Int32) -> None:
-        """Into L2, which takes 262,144 tokens from 528 us to 473 (H200)."""
-        n_tokens, kv_heads, head_size = mKey.shape
-        row, half = ptx.divide(cute.arch.lane_idx(), 2)
-        token, head = ptx.divide(cutlass.min(tile * TILE + row, n_tokens * kv_heads - 1), kv_heads)
-        for mVectors in (mKey, mValue):
-            for first in range(0, head_size // 2, LINE_BYTES // 2):
-                offset = mVectors.layout((token, head, half * (head_size // 2) + first))
+    def prefetch_rows(self, tensors: Tensors, rows: list[Int32]) -> None:
+        """Into L2, which is a tenth faster on a large batch (H200). A quarter of a row is at most one cache line."""
+        n_tokens, kv_heads, head_size = tensors.mKey.shape
+        for row in rows:
+            token, head = ptx.divide(cutlass.min(row, n_tokens * kv_heads - 1), kv_heads)
+            for mVectors in (tensors.mKey, tensors.mValue):
+                offset = mVectors.layout((token, head, (cute.arch.lane_idx() & 3) * (head_size // 4)))
                 ptx.prefetch_global((mVectors.iterator + offset).toint())
 
     def find_slot(self, mCache: cute.Tensor, mSlots: cute.Tensor, row: Int32) -> tuple[Int32, Int32]:
@@ -142,31 +162,38 @@ class TurboQuantStore:
     @cute.jit
     def compress_values(self, rValues: Any, own_slots: Any) -> None:
         slot = self.slot
-        for half in range_constexpr(2):
-            words, step, minimum = quantise.value_words(rValues[half], slot.value_bits)
+        for layer in range_constexpr(len(rValues)):
+            words, step, minimum = quantise.value_words(rValues[layer], slot.value_bits)
             for strip in range_constexpr(self.strips):
-                self.put_codes(own_slots[half] + slot.values_at, strip, words[strip], slot.value_bits)
-            if cute.arch.lane_idx() & 3 == 0:
-                ptx.store_low_bits(own_slots[half] + slot.step_at, ptx.pack(step, step), 16)
-                ptx.store_low_bits(own_slots[half] + slot.step_at + 2, ptx.pack(minimum, minimum), 16)
+                self.put_codes(own_slots[layer] + slot.values_at, strip, words[strip], slot.value_bits)
+            self.put_scale(own_slots[layer] + slot.step_at, step)
+            self.put_scale(own_slots[layer] + slot.step_at + 2, minimum)
 
     @cute.jit
-    def compress_keys(self, rKeys: Any, own_slots: Any, rotation: Any, midpoints: Any) -> None:
-        slot = self.slot
-        pairs, norms, to_unit = zip(*[quantise.lift_key(rKey) for rKey in rKeys], strict=True)
-        if cute.arch.lane_idx() & 3 == 0:
-            for half in range_constexpr(2):
-                ptx.store_low_bits(own_slots[half] + slot.norm_at, ptx.pack(norms[half], norms[half]), 16)
-        factors = [each * rotation.unscale for each in to_unit]
-        if rotation.is_sylvester:
-            self.put_all_keys(matrix.multiply_by_butterflies(rotation, pairs), factors, own_slots, midpoints)
+    def compress_keys(self, rKeys: Any, own_slots: Any, tables: Tables) -> None:
+        """One key to a lane goes with Sylvester's matrix, and two with any other."""
+        lifted = [self.lift_key(rKeys[layer], own_slots[layer], tables.rotation) for layer in range(len(rKeys))]
+        pairs, factors = zip(*lifted, strict=True)
+        if const_expr(len(rKeys) == 1):
+            octets = matrix.multiply_by_butterflies(tables.rotation, pairs[0])
+            for strip in range_constexpr(self.strips):
+                self.put_keys(strip, [octets[strip]], factors, own_slots, tables.midpoints)
         else:
             for strip in cutlass.range(self.strips, unroll=1):
-                self.put_keys(strip, matrix.multiply(rotation, pairs, strip), factors, own_slots, midpoints)
+                self.put_keys(
+                    strip, matrix.multiply(tables.rotation, pairs, strip), factors, own_slots, tables.midpoints
+                )
 
-    def put_all_keys(self, strips: Any, factors: Any, own_slots: Any, midpoints: Any) -> None:
-        for strip, octets in enumerate(strips):
-            self.put_keys(strip, octets, factors, own_slots, midpoints)
+    def lift_key(self, rKey: cute.Tensor, slot_at: Int32, rotation: matrix.Matrix) -> tuple[list[Int32], Float32]:
+        """Put the key's norm in its slot. Returns its pairs, and the factor that takes their product to length 1."""
+        pairs, norm, to_unit = quantise.lift_key(rKey)
+        self.put_scale(slot_at + self.slot.norm_at, norm)
+        return pairs, to_unit * rotation.unscale
+
+    @cute.jit
+    def put_scale(self, scale_at: Int32, scale: Float32) -> None:
+        if cute.arch.lane_idx() & 3 == 0:
+            ptx.store_low_bits(scale_at, ptx.pack(scale, scale), 16)
 
     def put_keys(self, strip: Int32 | int, octets: Any, factors: Any, own_slots: Any, midpoints: Any) -> None:
         for octet, factor, slot_at in zip(octets, factors, own_slots, strict=True):
@@ -180,13 +207,13 @@ class TurboQuantStore:
         for first in range(0, OCTET * bits, piece):
             ptx.store_low_bits(octet_at + first // 8, word >> first, piece)
 
-    def write_slots(self, mCache: cute.Tensor, own_page: Int32, own_in_page: Int32, slots_at: Int32) -> None:
+    def write_slots(self, mCache: cute.Tensor, own_page: Int32, own_in_page: Int32, slots_at: Int32, rows: int) -> None:
         """Lane r knows where row r goes. Slots are only 2-byte aligned, so each lane moves two bytes at a time."""
         # A slot of 64 dimensions would leave most of a warp's second store idle: 57 us against 63 (H200).
         lanes = 8 if self.slot.head_size == 64 else WARP
         own_row, own_pair = ptx.divide(cute.arch.lane_idx(), lanes)
         byte = 2 * own_pair
-        for first_row in range(0, TILE, WARP // lanes):
+        for first_row in range(0, rows, WARP // lanes):
             row = first_row + own_row
             page, in_page = cute.arch.shuffle_sync(own_page, row), cute.arch.shuffle_sync(own_in_page, row)
             # A page's offset passes 2**31 in any real cache, so the product of these two 32-bit numbers is 64-bit.

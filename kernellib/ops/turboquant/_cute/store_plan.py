@@ -8,8 +8,8 @@ import torch
 from kernellib.ops._launch.cute_launch import compile_kernel, layout
 from kernellib.ops._launch.operation import Plan
 from kernellib.ops.turboquant._arguments import StoreTensors
+from kernellib.ops.turboquant._cute.quantise import LAYER
 from kernellib.ops.turboquant._cute.store import TurboQuantStore
-from kernellib.ops.turboquant._cute.tiling import TILE
 from kernellib.ops.turboquant._format import SlotFormat
 
 
@@ -26,5 +26,5 @@ def compile_for(call: StoreTensors, slot: SlotFormat) -> Plan:
 def plan(call: StoreTensors, slot: SlotFormat) -> Plan:
     n_tokens, kv_heads, _ = call.key.shape
     processors = torch.cuda.get_device_properties(call.key.device).multi_processor_count
-    compiled, blocks = compile_for(call, slot), min(processors, math.ceil(n_tokens * kv_heads / TILE))
+    compiled, blocks = compile_for(call, slot), min(processors, math.ceil(n_tokens * kv_heads / LAYER))
     return lambda *tensors: compiled(*tensors, blocks)

@@ -10,6 +10,7 @@ A block copies 8 columns. With 1, 2, 4 or 8 KV heads that is the whole row, and 
 import math
 from dataclasses import dataclass
 
+from kernellib.ops._hopper.scratch import Scratch
 from kernellib.ops.turboquant._format import SlotFormat
 
 COLUMNS = 8
@@ -26,6 +27,7 @@ class Tiling:
     page_tokens: int
     warps: int  # A multiple of COLUMNS.
     octets: int  # That share a warp's unpacked codes. A KV head with more is read by several blocks.
+    tiles: int  # That a warp takes from each stage.
 
     @property
     def row_tokens(self) -> int:
@@ -38,7 +40,7 @@ class Tiling:
 
     @property
     def stage_rows(self) -> int:
-        return TILE * self.warps // COLUMNS
+        return self.tiles * TILE * self.warps // COLUMNS
 
     @property
     def bands(self) -> int:
@@ -68,3 +70,7 @@ class Tiling:
     def copies(self) -> int:
         """The parts that a segment leaves for each query head."""
         return self.bands * self.kept_columns // self.kv_heads
+
+    @property
+    def scratch(self) -> Scratch:
+        return Scratch(self.kv_heads, self.group, 1, self.slot.head_size, self.copies)
