@@ -11,6 +11,7 @@ from kernellib.audit.analysis.proof.replay import Replay
 from kernellib.audit.analysis.symbolic.expression import THREAD, Expr, remembered, symbol
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, negate, nonnegative
 from kernellib.audit.analysis.symbolic.rewrite import from_threads, machine, substitution
+from kernellib.audit.checks import lockstep
 from kernellib.audit.checks.pipelines import hangs, runs
 from kernellib.audit.checks.subject import Remark, Subject, View
 from kernellib.audit.model.findings import Finding, Gap
@@ -22,6 +23,8 @@ from kernellib.audit.ptx.syntax import Instruction
 
 def check(subject: Subject) -> Iterator[Remark]:
     """Triton's branches go the same way in all the threads of a program, so its barriers need no proof."""
+    if lockstep.is_proved(subject):
+        return
     yield from hangs.check(subject)
     if subject.launch.compiler_manages_shared_memory or not _barriers(subject.main):
         return

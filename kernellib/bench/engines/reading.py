@@ -10,7 +10,9 @@ from kernellib.bench.engines.setups import SAMPLER, SETUPS
 FAMILIES = {
     "gdn": (r"^gdn_decode_kernel|^kernel_cutlass.*(gdn|Gdn|DeltaRule)", r"delta_rule"),
     "turboquant": (
-        r"^(turboquant_\w+|rotate_queries|merge_splits)_kernel|^kernel_cutlass.*((?i:turboquant)|rotate_q|merge_seg)",
+        # Its merge is paged decode's, with `yields_early` false.
+        r"^(turboquant_\w+|rotate_queries|merge_splits)_kernel"
+        r"|^kernel_cutlass.*((?i:turboquant)|rotate_q|merge_seg|merge_blocks_Scratch\w+_False_)",
         r"^_tq_|^_fwd_kernel_stage2",
     ),
     "paged_decode": (
@@ -50,7 +52,7 @@ def short_name(kernel: str) -> str:
     """A kernel's name without the types and the options that CuTe DSL and C++ add to it."""
     if kernel.startswith("kernel_cutlass_"):
         name = kernel.removeprefix("kernel_cutlass_").removeprefix("kernel_")
-        return re.split(r"til(?:e|ing)Til|slotSlot|_tensorptr|_Results", name)[0][:56]
+        return re.split(r"til(?:e|ing)Til|slotSlot|_tensorptr|_Scratch|_Results", name)[0][:56]
     inner = re.search(r"FlashAttn\w+", kernel)
     return inner[0] if inner else re.split(r"[<(]", kernel.removeprefix("void "))[0]
 

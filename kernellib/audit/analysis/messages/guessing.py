@@ -58,10 +58,13 @@ class _Stream:
 def guess(launch: Launch, execution: Execution) -> dict[Element, Expected]:
     """For those of the recorded loads that fit the pattern."""
     transfers = [it for it in execution.transfers if len(it.passes) <= 1]
-    loads, n_threads = [it for it in transfers if not it.is_store], math.prod(launch.block)
+    # A load that can only find what is not followed, such as floats, gains nothing from a guess.
+    followed = [it for it in transfers if it.is_store and not it.value.expr.uses & INVENTED]
+    loads = [it for it in transfers if not it.is_store and any(_may_meet(store, it) for store in followed)]
     stores = [it for it in transfers if it.is_store and any(_may_meet(it, load) for load in loads)]
     counter, own_rank = symbol("pass", 0, MAX_PASSES), rank_of(execution.programs, launch.cluster)
     expected: dict[Element, Expected] = {}
+    n_threads = math.prod(launch.block)
     for rank in range(math.prod(launch.cluster)):
         as_receiver = substitution(_at_rank(execution.programs, launch.cluster, rank))
         for stream in _streams(list(_sent_to(rank, stores, launch, execution.programs))):

@@ -56,7 +56,8 @@ class _Simulation:
         ):
             raise CannotSimulateError
         self._parameters = {it.name: data for it, data in zip(kernel.parameters, launch.parameters, strict=True)}
-        self._names, self._shared_bytes = _shared_layout(module, launch) if self._slice.reads_shared else ({}, 0)
+        dynamic = _LARGEST_SHARED_MEMORY if launch.launcher == "triton" else launch.shared_bytes
+        self._names, self._shared_bytes = shared_layout(module, dynamic) if self._slice.reads_shared else ({}, 0)
         self._work = 0
 
     def run(self) -> Storages:
@@ -132,14 +133,13 @@ class _Simulation:
                 self._threads.write(register, UNKNOWN, doubtful)
 
 
-def _shared_layout(module: Module, launch: Launch) -> tuple[dict[str, int], int]:
+def shared_layout(module: Module, dynamic: int) -> tuple[dict[str, int], int]:
     """Each array's address, and the bytes of them all. Those of unknown size come last, and start together."""
     names, end = {}, 0
     for variable in sorted(module.variables.values(), key=lambda it: not it.nbytes):
         if variable.space == "shared":
             names[variable.name] = end
             end += variable.nbytes + -variable.nbytes % _SHARED_ALIGNMENT
-    dynamic = _LARGEST_SHARED_MEMORY if launch.launcher == "triton" else launch.shared_bytes
     return names, end + dynamic + -dynamic % _SHARED_ALIGNMENT
 
 

@@ -11,6 +11,7 @@ from kernellib.audit.analysis.explain.explainer import gap, why_unproved
 from kernellib.audit.analysis.proof.equations import Outcome
 from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, negate
+from kernellib.audit.checks import lockstep
 from kernellib.audit.checks.pipelines import runs
 from kernellib.audit.checks.races import in_pipelines, ordering, tiles, values, wording
 from kernellib.audit.checks.races.meeting import lanes_of, meet
@@ -66,6 +67,8 @@ def _check_shared(given: Subject, subject: Subject, scope: Scope) -> Iterable[Re
         view = subject.instrumented(follows_floats=True)
         return [*_judge(view, scope, {pair}, is_unordered=True), *subject.gaps_in(view)]
 
+    if lockstep.is_proved(given):
+        return []
     if runs.is_pipeline(given):
         return in_pipelines.check(given, compare_values)
     if not runs.has_other_barriers(given):

@@ -12,6 +12,7 @@ from kernellib.audit.analysis.explain.sites import Site, site_of
 from kernellib.audit.analysis.proof.evaluation import variables_in
 from kernellib.audit.analysis.symbolic.expression import TRUE, Expr
 from kernellib.audit.analysis.uses import Use
+from kernellib.audit.checks import lockstep
 from kernellib.audit.checks.pipelines import runs
 from kernellib.audit.checks.subject import Remark, Subject, View
 from kernellib.audit.checks.uninitialised import in_pipelines, wording
@@ -25,7 +26,7 @@ def check(subject: Subject) -> Iterator[Remark]:
         if memory.accesses[0].operation == "atomic" and memory.is_input:
             yield wording.accumulator(subject.main, memory.accesses[0])
     yield from _check_space(subject, subject.main, shared=False)
-    if not subject.launch.compiler_manages_shared_memory:
+    if not (subject.launch.compiler_manages_shared_memory or lockstep.is_proved(subject)):
         yield from _check_shared(subject)
 
 

@@ -83,7 +83,7 @@ class ClusterDraw:
         mTokens: cute.Tensor,
         mValid: cute.Tensor | None,
     ) -> None:
-        output, block = ptx.divide(cute.arch.block_idx()[0], self.tiling.blocks)
+        output, block = cute.arch.cluster_idx()[0], cute.arch.block_idx_in_cluster()
         seat = exchange.set_up(self.tiling, block)
         cute.arch.griddepcontrol_wait()
         cute.arch.griddepcontrol_launch_dependents()

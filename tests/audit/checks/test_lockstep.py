@@ -1,0 +1,145 @@
+"""Kernels whose barriers are steered by data on which all their threads agree."""
+
+import pytest
+
+from kernellib.audit.analysis.lockstep.instructions import Cluster
+from kernellib.audit.analysis.lockstep.walking import obstacle
+from tests.audit.checks import threaded_programs
+from tests.audit.checks.test_shared_memory import OWN, case
+
+# The block halves its numbers until their sum is small.
+SHRINKING = f"""__shared__ float part[4], number[128];
+float own = x[t], total, sum_of_warp;
+do {{
+    own *= 0.5f;
+    float sum = fabsf(own);
+    for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
+    if (t % 32 == 0) part[t / 32] = sum;
+    number[t] = own;
+    {{stored}};
+    total = {{total}};
+    own += number[{{neighbour}}] * 0.1f;
+    {{loaded}};
+}} while ({{goes_on}});
+{OWN} = own;"""
+SHRINKING_PARTS = {
+    "stored": "__syncthreads()",
+    "total": "part[0] + part[1] + part[2] + part[3]",
+    "neighbour": "127 - t",
+    "loaded": "__syncthreads()",
+    "goes_on": "total > 1.0f",
+}
+# Tiles come by bulk copies, two at a time, until the block finds what it looks for.
+SEARCH = f"""__shared__ __align__(128) float ring[2][128];
+__shared__ __align__(8) unsigned long long full[2];
+unsigned bar = __cvta_generic_to_shared(full), at = __cvta_generic_to_shared(ring);
+if (t < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(bar + 8 * t) : "memory");
+{{ready}};
+auto fetch = [&](unsigned i) {{
+    if (t == 0) asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], {{expected}};"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%1], [%2], 512, [%0];"
+        :: "r"(bar + i % 2 * 8), "r"(at + i % 2 * 512), "l"(x + i % 64 * 128) : "memory");
+}};
+auto wait = [&](unsigned i) {{
+    asm volatile("{{ .reg .pred p; W: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra W; }}"
+        :: "r"(bar + i % 2 * 8), "r"({{parity}}) : "memory");
+}};
+unsigned i = 0;
+float own;
+fetch(0);
+do {{
+    fetch(i + 1);
+    wait(i);
+    own = ring[{{stage}}][127 - t];
+    ++i;
+}} while ({{goes_on}});
+wait(i);
+{OWN} = own;"""
+SEARCH_PARTS = {
+    "ready": "__syncthreads()",
+    "expected": "512",
+    "parity": "i / 2 % 2",
+    "stage": "i % 2",
+    "goes_on": "!__syncthreads_or(own > 3.0f) && i < n",
+}
+KERNELS = {"shrinking": (SHRINKING, SHRINKING_PARTS), "search": (SEARCH, SEARCH_PARTS)}
+
+
+def variant(name, changes):
+    body, parts = KERNELS[name]
+    for part, text in (parts | changes).items():
+        body = body.replace(f"{{{part}}}", text)
+    return case(body, n=100_000)
+
+
+def obstacle_of(run_case, name, changes):
+    launch = run_case(variant(name, changes), skip=("barrier", "race", "uninitialised")).launches[0].launch
+    loads = frozenset(number for number, line in enumerate(launch.ptx.split("\n"), 1) if "ld.global" in line)
+    cluster = Cluster(launch.block, launch.cluster, 0, loads, launch.parameters)
+    return obstacle(launch.ptx, launch.entry or launch.kernel, cluster)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("shrinking", {}),
+        ("shrinking", {"goes_on": "total > x[blockIdx.x]"}),
+        ("shrinking", {"neighbour": "__float_as_int(own) & 127"}),
+        ("shrinking", {"loaded": "", "goes_on": "__syncthreads_or(own > total)"}),
+        ("search", {}),
+    ],
+)
+def test_a_loop_that_the_whole_block_leaves_at_once_is_clean(run_case, name, changes):
+    assert obstacle_of(run_case, name, changes) is None
+    run_case(variant(name, changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "reason"),
+    [
+        ("shrinking", {"stored": "__syncwarp()"}, "race"),
+        # Only the second pass can show this.
+        ("shrinking", {"loaded": ""}, "race"),
+        ("shrinking", {"goes_on": "own > 1.0f"}, "disagree"),
+        ("shrinking", {"goes_on": "sum_of_warp > 1.0f", "total": "0; sum_of_warp = sum"}, "disagree"),
+        ("shrinking", {"goes_on": "total > x[t / 32]"}, "may store to one word"),
+        # Sums of floats in different orders are rounded differently.
+        (
+            "shrinking",
+            {"total": "part[t % 4] + part[(t + 1) % 4] + part[(t + 2) % 4] + part[(t + 3) % 4]"},
+            "may store to one word",
+        ),
+        ("search", {"ready": "__syncwarp()"}, "race"),
+        ("search", {"expected": "256"}, "phase"),
+        ("search", {"parity": "0"}, "phase"),
+        ("search", {"parity": "i % 2"}, "phase"),
+        ("search", {"stage": "(i + 1) % 2"}, "race"),
+        ("search", {"stage": "0"}, "race"),
+        ("search", {"goes_on": "i < n"}, "race"),
+        ("search", {"goes_on": "!__any_sync(~0u, own > 3.0f) && i < n"}, "disagree"),
+    ],
+)
+def test_a_mistake_ends_the_proof(run_case, name, changes, reason):
+    assert reason in obstacle_of(run_case, name, changes)
+
+
+@pytest.mark.parametrize("changes", [{"loaded": ""}, {"goes_on": "total > out[0]"}])
+def test_a_mistake_is_not_clean(run_case, changes):
+    # In the last, another block may write the limit between two threads' loads of it.
+    assert run_case(variant("shrinking", changes), None, skip=("uninitialised",)).outcome in ("fault", "undecided")
+
+
+def compare(seed):
+    """The faults that brute force finds in shared memory or at barriers, and whether the proof succeeds."""
+    program = threaded_programs.generate(seed)
+    launch = threaded_programs.launch_of(program)
+    cluster = Cluster(launch.block, launch.cluster, 0, frozenset(), launch.parameters)
+    faults = threaded_programs.expected_faults(program, spaces=("shared",)) - {"shared-bounds"}
+    return faults, obstacle(launch.ptx, launch.kernel, cluster) is None
+
+
+def test_no_random_kernel_with_a_fault_is_proved():
+    outcomes = [compare(seed) for seed in range(120)]
+    assert not any(faults and is_proved for faults, is_proved in outcomes)
+    assert sum(is_proved for _, is_proved in outcomes) >= 20
+    assert sum(bool(faults) for faults, _ in outcomes) >= 20
