@@ -27,6 +27,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not is_hopper, reason="needs a
         ("4bit_nc", 128, 4, 16, 16),
         ("4bit_nc", 64, 3, 3, 8),
         ("4bit_nc", 64, 8, 12, 16),
+        ("4bit_nc", 64, 8, 8, 16),
         ("k8v4", 128, 3, 9, 8),
         ("3bit_nc", 128, 1, 40, 16),
         ("4bit_nc", 256, 12, 2, 48),
@@ -59,7 +60,7 @@ def test_any_batch_takes_one_compilation():
     assert len(compiled) == 1
 
 
-@pytest.mark.parametrize("kv_heads", [1, 8, 16])
+@pytest.mark.parametrize("kv_heads", [1, 3, 8, 16])
 def test_a_bad_page_anywhere_in_a_long_request(kv_heads):
     preset, (query, cache, table, lengths) = make_requests("4bit_nc", [3000] * 9, kv_heads=kv_heads, device="cuda")
     table, lengths = table.long(), lengths.long()
@@ -67,6 +68,16 @@ def test_a_bad_page_anywhere_in_a_long_request(kv_heads):
     table[5, 3], table[5, 150], lengths[6], lengths[7] = -1, len(cache), 2**32 + 5, 5 - 2**32
     expected = assert_decodes_as_reference(preset, (query, cache, table, lengths), "cute")
     assert expected.isnan().all(-1).all(-1).tolist() == [False, False, True, True, True, True, True, False, False]
+
+
+@pytest.mark.parametrize("kv_heads", [3, 8])
+def test_a_bad_page_spoils_only_its_own_request_among_many_in_a_block(kv_heads):
+    draw = random.Random(0)
+    lengths = [draw.choice([0, 1, 40, 200]) for _ in range(900)]
+    preset, (query, cache, table, lengths) = make_requests("4bit_nc", lengths, kv_heads=kv_heads, device="cuda")
+    table[::3, 0], table[::7, 0] = -1, len(cache)
+    expected = assert_decodes_as_reference(preset, (query, cache, table, lengths), "cute")
+    assert torch.equal(expected.isnan().all(-1).all(-1), (table[:, 0] == len(cache)) & (lengths > 0))
 
 
 def test_the_views_that_vllm_passes():
@@ -112,7 +123,7 @@ def test_a_store_of_several_tiles_for_each_warp(head_size, matrix):
 def test_tensors_that_allow_no_wide_loads():
     preset, (query, cache, table, lengths) = make_requests("k3v4_nc", [90, 40], device="cuda")
     preset.rotation = torch.linalg.qr(torch.randn(128, 128)).Q.cuda().contiguous().T
-    preset.midpoints = preset.midpoints.flip(0)
+    preset.midpoints = preset.midpoints[[3, 6, 0, 5, 1, 4, 2]]
     arguments = (query.mT.contiguous().mT, cache, table.T.contiguous().T, lengths.repeat_interleave(2)[::2])
     assert_decodes_as_reference(preset, arguments, "cute")
     key, value = torch.randn(5, 2, 128, 2, device="cuda").half().unbind(-1)
