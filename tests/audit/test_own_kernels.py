@@ -47,9 +47,7 @@ def test_gdn_decode(run_case, backend, batch, tokens, dtype):
     ],
 )
 def test_gdn_with_any_counts(run_case, form, backend, tokens, dtype):
-    # The solver does not settle whether the Triton kernel's requests can share a token of a ragged batch.
-    skip = ("race",) if (form, backend) == ("ragged", "triton") else ()
-    run_case(lambda: own_cases.gdn_tokens(SLOTS, tokens, dtype, form, backend), skip=skip)
+    run_case(lambda: own_cases.gdn_tokens(SLOTS, tokens, dtype, form, backend))
 
 
 def any_slot(*shape):
@@ -101,6 +99,11 @@ def test_turboquant_with_a_100_gb_cache(run_case, backend, preset, kv_heads):
             codec.store(key, torch.empty_like(key), cache, slots)
             codec.decode(empty(requests, 32, 128), cache, table, lengths)
 
-    # It is not proved that the merge reads only the splits that were written. A pipeline needs known lengths.
-    skip = ("race", "uninitialised") if backend == "cute" else ("uninitialised",)
-    assert len(run_case(case, skip=skip).launches) >= 2
+    # A pipeline needs known lengths, which the next test gives.
+    assert len(run_case(case, skip=("race", "uninitialised") * (backend == "cute")).launches) >= 2
+
+
+# With 3 KV heads, several blocks leave a part for each head, and so every request is merged.
+@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (9, 3), (64, 4)])
+def test_turboquant_on_hopper_under_every_check(run_case, heads, kv_heads):
+    assert len(run_case(lambda: own_cases.turboquant_cache(1_000_000, heads, kv_heads, known=True)).launches) == 4

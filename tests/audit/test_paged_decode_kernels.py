@@ -9,6 +9,7 @@ import torch
 import kernellib
 from kernellib.audit.checks.run import analyse
 from kernellib.ops.paged_decode import BatchDecodeWithPagedKVCacheWrapper, flash_attn_varlen_func
+from kernellib.survey.field import own_cases
 
 CACHE_BYTES = 10**11
 # An arrival that does not wait for the copies, and computing warps that do not wait for one another.
@@ -80,5 +81,10 @@ def test_any_table_lengths_and_offsets_with_a_100_gb_cache(run_case, backend, to
             query = empty(batch * tokens, 64, head_size)
             flash_attn_varlen_func(query, keys, values, tokens, **indices, **options, return_softmax_lse=True)
 
-    # With any offsets at all, two requests may have the same rows, and it is not known which splits are written.
+    # With any offsets at all, two requests may have the same rows.
     assert len(run_case(case, skip=("race", "uninitialised")).launches) == 2
+
+
+@pytest.mark.parametrize(("backend", "known"), [("cute", True), ("triton", False)])
+def test_a_block_table_with_rising_offsets_under_every_check(run_case, backend, known):
+    assert len(run_case(lambda: own_cases.block_table(1_000_000, 32, 8, backend, known)).launches) == 2

@@ -1,12 +1,24 @@
 """The sampling kernels are proved clean on a batch past 2**31 logits, whatever the tensors hold."""
 
+import re
+
 import pytest
 import torch
 
 import kernellib
+from kernellib.audit.analysis.lockstep.instructions import Cluster
+from kernellib.audit.analysis.lockstep.walking import obstacle
 from kernellib.ops import sampling
 
 ROWS = 16_384
+# Each kind of barrier left out, a wait with one parity, and sums whose last step leaves half the lanes apart.
+MISTAKES = [
+    (r"bar(rier)?\.sync\s[^;]*;", ""),
+    (r"bar\.warp\.sync\s[^;]*;", ""),
+    (r"barrier\.cluster\.\w+[^;]*;", ""),
+    (r"(try_wait\.parity[^\]]*\]), [^;]*;", r"\1, 0;"),
+    (r"(shfl\.sync\.bfly[^;]*), 16, ", r"\1, 8, "),
+]
 
 
 def empty(*shape, dtype=torch.float32):
@@ -50,13 +62,24 @@ def in_triton(case):
     [(fused, 2), (many_draws_from_odd_rows, 2), (proposed, 3), (proposed_in_slices, 3), (rewritten, 3), (softmax, 3)],
 )
 def test_clean(run_case, case, launches):
-    # The places in a row's list of blocks come from a scan of floats, which these two checks cannot follow.
-    assert len(run_case(lambda: in_triton(case), skip=("race", "uninitialised")).launches) == launches
+    assert len(run_case(lambda: in_triton(case)).launches) == launches
 
 
 @pytest.mark.parametrize("case", [fused, many_draws_from_odd_rows, proposed])
-def test_the_cluster_kernel_is_the_default_and_its_addresses_are_clean(run_case, case):
-    # Its exchanges and barriers lie in loops whose length depends on floats.
-    (audited,) = run_case(case, skip=("barrier", "race", "uninitialised")).launches
+def test_the_cluster_kernel_is_the_default_and_is_clean(run_case, case):
+    (audited,) = run_case(case).launches
     assert audited.launch.cluster[0] > 1
     assert "st.async" in audited.launch.ptx
+
+
+def test_the_cluster_kernel_is_not_proved_with_a_mistake(run_case):
+    def small():
+        sampling.sample(empty(4, 4000), top_k=50, top_p=0.9)
+
+    launch = run_case(small).launches[0].launch
+    loads = frozenset(number for number, line in enumerate(launch.ptx.split("\n"), 1) if "ld.global" in line)
+    cluster = Cluster(launch.block, launch.cluster, launch.shared_bytes, loads, launch.parameters)
+    assert obstacle(launch.ptx, launch.entry, cluster) is None
+    for right, wrong in MISTAKES:
+        assert re.search(right, launch.ptx), right
+        assert obstacle(re.sub(right, wrong, launch.ptx), launch.entry, cluster), right

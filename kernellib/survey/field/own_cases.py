@@ -57,20 +57,21 @@ def gdn_tokens(slots: int, tokens: int, dtype: str, form: str, backend: Backend 
             gdn.flush_updates(pool, ring, indices)
 
 
-def turboquant_cache(blocks: int, heads: int, kv_heads: int) -> None:
-    codec = turboquant.TurboQuant("4bit_nc", device="cuda")
-    cache = codec.new_cache(blocks, PAGE, kv_heads)
-    codec.store(data(REQUESTS, kv_heads, 128), data(REQUESTS, kv_heads, 128), cache, data(REQUESTS, dtype=torch.int64))
-    table, lengths = data(REQUESTS, 8192, dtype=torch.int32), data(REQUESTS, dtype=torch.int32)
-    codec.decode(data(REQUESTS, heads, 128), cache, table, lengths)
+def request_lengths(known: bool) -> torch.Tensor:
+    """Some blocks share a request and some have several. One request is empty, and most end within a stage."""
+    lengths = torch.tensor([57_601, 4481, 0, 5, 640, 77], dtype=torch.int32, device="cuda")
+    return lengths if known else data(REQUESTS, dtype=torch.int32)
 
 
-def turboquant_decode(blocks: int, heads: int, kv_heads: int) -> None:
-    """Every stage is full, and every page exists. Otherwise the kernel reads stale codes, with a weight of 0."""
-    codec = turboquant.TurboQuant("4bit_nc", device="cuda")
-    lengths = torch.tensor([57_600, 44_800, 640], dtype=torch.int32, device="cuda")
-    table = torch.randint(blocks, (len(lengths), 4096), dtype=torch.int32, device="cuda")
-    codec.decode(data(len(lengths), heads, 128), codec.new_cache(blocks, PAGE, kv_heads), table, lengths)
+def turboquant_cache(blocks: int, heads: int, kv_heads: int, backend: Backend = "cute", known: bool = False) -> None:
+    codec, lengths = turboquant.TurboQuant("4bit_nc", device="cuda"), request_lengths(known)
+    cache, slots = codec.new_cache(blocks, PAGE, kv_heads), data(REQUESTS, dtype=torch.int64)
+    if known:
+        # Two tokens with one slot would race, and random slots are taken to be distinct.
+        slots = torch.randint(-1, blocks * PAGE + 1, slots.shape, device="cuda")
+    with kernellib.backend(backend):
+        codec.store(data(REQUESTS, kv_heads, 128), data(REQUESTS, kv_heads, 128), cache, slots)
+        codec.decode(data(len(lengths), heads, 128), cache, data(len(lengths), 8192, dtype=torch.int32), lengths)
 
 
 def paged_decode(pages: int, heads: int, kv_heads: int, backend: Backend) -> None:
@@ -84,12 +85,13 @@ def paged_decode(pages: int, heads: int, kv_heads: int, backend: Backend) -> Non
         wrapper.run(data(REQUESTS, heads, 128), data(pages, 2, PAGE, kv_heads, 128))
 
 
-def block_table(pages: int, heads: int, kv_heads: int, backend: Backend) -> None:
+def block_table(pages: int, heads: int, kv_heads: int, backend: Backend, known: bool = False) -> None:
     keys, values = data(pages, 2, PAGE, kv_heads, 128).unbind(1)
-    table, lengths = data(REQUESTS, 8192, dtype=torch.int32), data(REQUESTS, dtype=torch.int32)
-    sizes = (1, torch.arange(REQUESTS + 1, dtype=torch.int32, device="cuda"), 8192 * PAGE)
+    lengths = request_lengths(known)
+    query, table = data(len(lengths), heads, 128), data(len(lengths), 8192, dtype=torch.int32)
+    sizes = (1, torch.arange(len(lengths) + 1, dtype=torch.int32, device="cuda"), 8192 * PAGE)
     with kernellib.backend(backend):
-        flash_attn_varlen_func(data(REQUESTS, heads, 128), keys, values, *sizes, seqused_k=lengths, block_table=table)
+        flash_attn_varlen_func(query, keys, values, *sizes, seqused_k=lengths, block_table=table)
 
 
 def routing(tokens: int, experts: int, top_k: int) -> None:
