@@ -10,10 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-import numpy as np
-
 from kernellib.audit.analysis.proof.cases import refute, simplify
-from kernellib.audit.analysis.proof.evaluation import Evaluator, variables_in
+from kernellib.audit.analysis.proof.evaluation import variables_in
+from kernellib.audit.analysis.proof.one_to_one import is_one_to_one
 from kernellib.audit.analysis.proof.replay import Replay
 from kernellib.audit.analysis.proof.sampling import few_variables
 from kernellib.audit.analysis.proof.solver import Answer, Solver
@@ -26,8 +25,6 @@ _MAX_CASES = 200
 _QUICK_CASES = 6
 # Each case of a larger claim takes a good part of a second, and z3 settles none of them.
 _MAX_ATOMS = 400
-# Trying this many programs and iterations takes some 50 ms.
-_MAX_POINTS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -208,23 +205,13 @@ def _by_trying_every_program(case: _Case, counterparts: Mapping[Atom, Atom]) -> 
         if half is not ZERO and equation is half - renamed(half):
             halves[equation] = half
     symbols = variables_in(halves.values())
-    if not symbols or math.prod(atom.high - atom.low + 1 for atom in symbols) > _MAX_POINTS:
+    if not symbols:
         return None
     literals, exprs = conjuncts(case.claim), (*halves.values(), *(it.expr for it in symbols if it not in counterparts))
     in_both = all_of(it for it in literals if set(variables_in([it])) <= set(symbols) and renamed(it) in literals)
-    if not remembered(("one to one", exprs, in_both), lambda: _is_one_to_one(exprs, symbols, in_both)):
+    if not remembered(("one to one", exprs, in_both), lambda: is_one_to_one(exprs, symbols, in_both)):
         return None
     return case.with_equations(list(halves), *(renamed(atom.expr) - atom.expr for atom in symbols))
-
-
-def _is_one_to_one(exprs: Sequence[Expr], symbols: Sequence[Atom], given: Expr) -> bool:
-    grids = np.meshgrid(*(np.arange(atom.low, atom.high + 1) for atom in symbols))
-    evaluate = Evaluator({atom: grid.ravel() for atom, grid in zip(symbols, grids, strict=True)})
-    holds, *values = np.broadcast_arrays(*(evaluate(it).ravel() for it in (given, *exprs)))
-    if any(column.dtype == object for column in values):
-        return False
-    rows = np.stack(values, axis=1)[holds != 0]
-    return bool(np.diff(rows[np.lexsort(rows.T)], axis=0).any(axis=1).all())
 
 
 def _decide(case: _Case, solver: Solver, outcome: Outcome) -> None:

@@ -15,7 +15,7 @@ from kernellib.audit.analysis.footprints import Footprint
 from kernellib.audit.analysis.proof.replay import Point, Replay
 from kernellib.audit.analysis.symbolic.expression import FALSE, TRUE, ZERO, Atom, Expr, atoms_in, constant, symbol
 from kernellib.audit.analysis.symbolic.logic import all_of, any_of, at_least, conjuncts, is_zero, less, negate, select
-from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, rebuild
+from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, rebuild, substitution
 from kernellib.audit.checks.races.ordering import unmodelled_order
 from kernellib.audit.checks.uninitialised.memory import Memory, common_counters, program_symbols
 from kernellib.audit.model import regions
@@ -24,6 +24,7 @@ from kernellib.audit.model.regions import Region, StridedBox, TooManyBoxesError
 _MOST_BOXES_IN_A_CLAIM = 48
 # A pipeline reads what it stored this many iterations before, at most.
 _LONGEST_LAG = 4
+_MOST_LANES = 32
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,15 @@ class Reading:
         region = self.doubtful if len(self.doubtful) <= _MOST_BOXES_IN_A_CLAIM else regions.hull(self.doubtful)
         claim = all_of([self._reads, in_region(self._address, region)])
         claims = [all_of([claim, negate(it)]) for it in (self._stored_in_this_iteration, self._stored_before)]
-        return any(map(self._solver.refutes, dict.fromkeys(claims)))
+        return any(map(self._solver.refutes, dict.fromkeys(claims))) or self._holds_lane_by_lane(claims[0])
+
+    def _holds_lane_by_lane(self, claim: Expr) -> bool:
+        """A short run of loads may span several earlier stores, each of which tested an integer that it loaded."""
+        digit = min(self._address.terms, key=lambda term: abs(term[1]), default=(None, 0))[0]
+        if not self.memory.earlier_stores or digit is None or digit.op != "symbol" or digit.high > _MOST_LANES:
+            return False
+        lanes = (substitution({digit: constant(it)}) for it in range(digit.low, digit.high + 1))
+        return digit.low >= 0 and all(self._solver.refutes_quickly(it(claim)) for it in lanes)
 
     @cached_property
     def _inside(self) -> Expr:
