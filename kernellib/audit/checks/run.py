@@ -21,6 +21,7 @@ from kernellib.audit.checks import (
     barriers,
     global_bounds,
     launch_limits,
+    lockstep,
     messages,
     overflow,
     races,
@@ -103,6 +104,8 @@ def _analyse(launch: Launch, checks: Checks, so_far: LaunchResult, deadline: flo
     for name, check in _OF_THE_LAUNCH.items():
         if name not in result.skipped and not (quick and result.faults):
             result = _with_remarks(result, name, check, subject)
+    if not result.faults:
+        result = replace(result, gaps=lockstep.with_suspicion(subject, result.gaps))
     if "uninitialised" not in result.skipped:
         result = replace(result, writes=uninitialised.with_written_bytes(view, result.writes))
         if isinstance(launch, RangedLaunch):

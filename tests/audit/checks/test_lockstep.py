@@ -86,6 +86,7 @@ def obstacle_of(run_case, name, changes):
         ("shrinking", {"goes_on": "total > x[blockIdx.x]"}),
         ("shrinking", {"neighbour": "__float_as_int(own) & 127"}),
         ("shrinking", {"loaded": "", "goes_on": "__syncthreads_or(own > total)"}),
+        ("shrinking", {"loaded": "", "goes_on": "__syncthreads_count(own > total) > 3"}),
         ("search", {}),
     ],
 )
@@ -102,12 +103,12 @@ def test_a_loop_that_the_whole_block_leaves_at_once_is_clean(run_case, name, cha
         ("shrinking", {"loaded": ""}, "race"),
         ("shrinking", {"goes_on": "own > 1.0f"}, "disagree"),
         ("shrinking", {"goes_on": "sum_of_warp > 1.0f", "total": "0; sum_of_warp = sum"}, "disagree"),
-        ("shrinking", {"goes_on": "total > x[t / 32]"}, "may store to one word"),
+        ("shrinking", {"goes_on": "total > x[t / 32]"}, "disagree"),
         # Sums of floats in different orders are rounded differently.
         (
             "shrinking",
             {"total": "part[t % 4] + part[(t + 1) % 4] + part[(t + 2) % 4] + part[(t + 3) % 4]"},
-            "may store to one word",
+            "disagree",
         ),
         ("search", {"ready": "__syncwarp()"}, "race"),
         ("search", {"expected": "256"}, "phase"),
@@ -120,13 +121,20 @@ def test_a_loop_that_the_whole_block_leaves_at_once_is_clean(run_case, name, cha
     ],
 )
 def test_a_mistake_ends_the_proof(run_case, name, changes, reason):
-    assert reason in obstacle_of(run_case, name, changes)
+    assert reason in str(obstacle_of(run_case, name, changes))
 
 
-@pytest.mark.parametrize("changes", [{"loaded": ""}, {"goes_on": "total > out[0]"}])
+@pytest.mark.parametrize("changes", [{"goes_on": "total > out[0]"}, {"goes_on": "total > ((volatile float*)out)[0]"}])
 def test_a_mistake_is_not_clean(run_case, changes):
-    # In the last, another block may write the limit between two threads' loads of it.
+    # Another block may write the limit between two threads' loads of it.
     assert run_case(variant("shrinking", changes), None, skip=("uninitialised",)).outcome in ("fault", "undecided")
+
+
+def test_an_undecided_report_starts_with_the_line_at_which_the_proof_failed(run_case):
+    run = run_case(variant("shrinking", {"loaded": ""}), "undecided", skip=("uninitialised",))
+    assert "may race with an earlier one" in run.gaps[0].reason
+    # The case puts two lines before the body.
+    assert "part[t / 32] = sum" in SHRINKING.split("\n")[run.gaps[0].line - 3]
 
 
 def compare(seed):

@@ -291,3 +291,22 @@ def test_a_flat_offset_that_is_divided_into_rows(pitch, verdict, block, warps, r
     n = rows * 14_336
     record = launch(by_rows, n // block, tensor(n), tensor(n), pitch, n, num_warps=warps, WIDTH=14_336, BLOCK=block)
     assert analyse(record).verdict == verdict
+
+
+@triton.jit
+def halve_and_mirror(out, scratch, values, WAITS_AGAIN: tl.constexpr):
+    lanes = tl.arange(0, 128)
+    numbers, limit = tl.load(values + lanes), tl.load(values)
+    while limit > 1.0:
+        tl.store(scratch + lanes, numbers * 0.5)
+        tl.debug_barrier()
+        numbers, limit = tl.load(scratch + 127 - lanes), limit * 0.5
+        if WAITS_AGAIN:
+            tl.debug_barrier()
+    tl.store(out + lanes, numbers)
+
+
+@pytest.mark.parametrize("waits_again", [True, False])
+def test_barriers_in_a_loop_whose_length_depends_on_floats(waits_again):
+    record = launch(halve_and_mirror, 1, tensor(128), tensor(128), tensor(128), num_warps=4, WAITS_AGAIN=waits_again)
+    assert (analyse(record).checks["race"] == "proved") == waits_again

@@ -1,4 +1,4 @@
-"""The instructions in which the lanes of a warp exchange values."""
+"""The instructions in which the lanes of a warp, or the threads of a block, exchange values."""
 
 from collections.abc import Callable
 
@@ -13,8 +13,9 @@ from kernellib.audit.analysis.execution.paths import choose
 from kernellib.audit.analysis.execution.results import Value
 from kernellib.audit.analysis.execution.state import State
 from kernellib.audit.analysis.symbolic import arithmetic, logic, words
-from kernellib.audit.analysis.symbolic.expression import TRUE, WRAP, ZERO, Expr, constant, table
+from kernellib.audit.analysis.symbolic.expression import ONE, TRUE, WRAP, ZERO, Expr, constant, table
 from kernellib.audit.analysis.symbolic.rewrite import from_threads
+from kernellib.audit.ptx.synchronisation import waits_for_the_block
 from kernellib.audit.ptx.syntax import Instruction
 
 _REDUCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
@@ -95,6 +96,19 @@ def across_warp(state: State, instruction: Instruction) -> bool:
         source = schedules.tabulated(state, source)
     # The lanes' expressions are equal in value, but differ in the order of their terms.
     state.assign(instruction, instruction.operands[0], source.rewritten(_from_first_lane(state)))
+    return True
+
+
+def across_block(state: State, instruction: Instruction) -> bool:
+    """`bar.red` gives all the threads of the block one result."""
+    n_threads = state.constants.n_threads
+    if "red" not in instruction.modifiers or not waits_for_the_block(instruction, n_threads):
+        return False
+    if "popc" in instruction.modifiers:
+        result = state.invent((instruction, 0), 0, n_threads, thread=ONE)
+    else:
+        result = logic.nonnegative(state.invent((instruction, 0), -1, 0, thread=ONE))
+    state.assign(instruction, instruction.operands[0], Value(result, instruction))
     return True
 
 

@@ -213,6 +213,7 @@ _HANDLERS: dict[str, Callable[[State, Instruction], bool | None]] = {
     "elect": collectives.elect,
     "redux": collectives.across_warp,
     "vote": collectives.across_warp,
+    **dict.fromkeys(("bar", "barrier"), collectives.across_block),
     "ld": memory.load,
     "ldu": memory.load,
     "st": memory.store,

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE
 from kernellib.audit.analysis.lockstep.touches import Touch, Touches, whole_warps
-from kernellib.audit.analysis.lockstep.values import NotInStepError
+from kernellib.audit.analysis.lockstep.values import NotInStepError, SuspicionError
 
 _MOST_MBARRIERS = 16
 
@@ -62,9 +62,9 @@ class Order:
         for earlier, known in self.knowledge.items():
             needed = touches.meeting(earlier, touch)
             if needed is not None and (self._is_in_flight(earlier) or (needed & ~known[:, : touches.n_warps]).any()):
-                raise NotInStepError("two accesses may race")
+                raise SuspicionError("this access may race with an earlier one, perhaps of an earlier iteration")
         if touch.kind in ("load", "atomic") and not self.written[touch.words].all():
-            raise NotInStepError("a load may find what nothing wrote")
+            raise SuspicionError("on some way through the kernel, this load may find what nothing wrote")
         if is_surely_written and not self.written[touch.words].all():
             self.written = self.written.copy()
             self.written[touch.words] = True

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernellib.audit.ptx.syntax import Instruction
+
 WHOLE = 64
 MOST_CHOICES = 256
 _ONE = np.uint64(1)
@@ -18,6 +20,14 @@ _ONE = np.uint64(1)
 
 class NotInStepError(Exception):
     """The proof does not succeed. That says nothing against the kernel."""
+
+    def __init__(self, reason: str, instruction: Instruction | None = None) -> None:
+        super().__init__(reason)
+        self.instruction = instruction
+
+
+class SuspicionError(NotInStepError):
+    """It fails at what may be a mistake, and not at something that it does not model."""
 
 
 class Value(NamedTuple):

@@ -17,7 +17,7 @@ from kernellib.audit.analysis.lockstep.instructions import Cluster, Instructions
 from kernellib.audit.analysis.lockstep.ordering import Order
 from kernellib.audit.analysis.lockstep.shared_memory import SharedMemory, Threads
 from kernellib.audit.analysis.lockstep.touches import Touches
-from kernellib.audit.analysis.lockstep.values import NotInStepError
+from kernellib.audit.analysis.lockstep.values import NotInStepError, SuspicionError
 from kernellib.audit.analysis.simulation.running import shared_layout
 from kernellib.audit.ptx import branches, parse
 from kernellib.audit.ptx.flow import Block, control_flow
@@ -36,13 +36,14 @@ class _State:
 
 
 @lru_cache(maxsize=64)
-def obstacle(ptx: str, entry: str, cluster: Cluster) -> str | None:
+def obstacle(ptx: str, entry: str, cluster: Cluster) -> NotInStepError | None:
     """None if all threads reach each barrier, and no access to shared memory races or loads what nothing wrote."""
     try:
         with np.errstate(all="ignore"):
             _Walk(ptx, entry, cluster).run()
     except NotInStepError as error:
-        return str(error)
+        # Its traceback would keep all the states alive in the cache.
+        return error.with_traceback(None)
     return None
 
 
@@ -117,9 +118,17 @@ class _Walk:
 
     def _execute_in_any_order(self, blocks: set[Block], mask: np.ndarray) -> None:
         """Each thread may pass each block any number of times, so what a block takes from the others is unknown."""
+        in_order = [it for it in self._flow.blocks if it in blocks]
+        barriers = (
+            it for block in in_order for it in block.instructions if it.opcode in ("bar", "barrier", "mbarrier")
+        )
+        if barrier := next((it for it in barriers if "warp" not in it.modifiers), None):
+            raise SuspicionError(
+                "the threads may disagree on whether, or how often, they come to this barrier", barrier
+            )
         written = {name for block in blocks for it in block.instructions for name in it.writes}
         before = {name: it for name, it in self._registers.items() if name not in written}
-        for block in (it for it in self._flow.blocks if it in blocks):
+        for block in in_order:
             self._registers = dict(before)
             self._execute(block, Threads(mask, is_sure=False))
         self._registers = before
@@ -129,4 +138,8 @@ class _Walk:
         if self._work > _MOST_INSTRUCTIONS:
             raise NotInStepError("the kernel has too many ways")
         for instruction in block.instructions:
-            self._instructions.execute(instruction, self._registers, self._memory, threads)
+            try:
+                self._instructions.execute(instruction, self._registers, self._memory, threads)
+            except NotInStepError as error:
+                error.instruction = instruction
+                raise
