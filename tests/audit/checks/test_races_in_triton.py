@@ -114,6 +114,23 @@ def test_slots_that_are_known_to_be_distinct_need_no_assumption(slots, n_slots):
 
 
 @triton.jit
+def scatter_to_pages(pool, rows, slots, lowest, highest):
+    slot, columns = tl.load(slots + tl.program_id(0)), tl.arange(0, 64)
+    clamped = tl.minimum(tl.maximum(slot, 0), 1599)
+    cells = clamped // 16 * 1100 + clamped % 16 * 67 + columns
+    tl.store(pool + cells, tl.load(rows + tl.program_id(0) * 64 + columns), mask=(slot >= lowest) & (slot <= highest))
+
+
+@pytest.mark.parametrize(("lowest", "highest", "is_clean"), [(0, 1599, True), (-1, 1599, False), (0, 1600, False)])
+def test_clamped_slots_are_distinct_only_where_the_mask_leaves_them_unchanged(lowest, highest, is_clean):
+    record = launch(scatter_to_pages, 4, tensor(110_000), tensor(256), ranged(4, -5, 2000), lowest, highest)
+    if is_clean:
+        assert_clean(record)
+    else:
+        first_fault(record, "race")
+
+
+@triton.jit
 def move_rows(pool, sources, targets):
     source, target = tl.load(sources + tl.program_id(0)), tl.load(targets + tl.program_id(0))
     tl.store(pool + target * 32 + tl.arange(0, 32), 2 * tl.load(pool + source * 32 + tl.arange(0, 32)))

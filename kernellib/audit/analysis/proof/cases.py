@@ -3,6 +3,7 @@
 import math
 import operator
 import time
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,19 @@ def simplify(claim: Expr) -> Expr:
             break
         claim = simpler
     return claim
+
+
+def without_choices(choices: Collection[Atom], given: Expr, budget: int) -> Rewrite:
+    """Replaces each of these selects, minima and maxima by its one possible side, if it has one where `given` holds."""
+
+    def replace(atom: Atom, args: Arguments) -> Expr:
+        if atom in choices and (branch := _branch(atom, args)) is not None:
+            for side, opposite in zip(args[-2:], (negate(branch), branch), strict=True):
+                if refute(all_of([given, opposite]), budget):
+                    return side
+        return rebuild(atom, args)
+
+    return Rewrite(replace, lambda atom: bool(atom.args))
 
 
 def _inside(literal: Expr, rewrite: Rewrite) -> Expr:

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
-from kernellib.audit.analysis.proof.cases import refute, simplify
+from kernellib.audit.analysis.proof.cases import refute, simplify, without_choices
 from kernellib.audit.analysis.proof.evaluation import variables_in
+from kernellib.audit.analysis.proof.matching import have_no_match
 from kernellib.audit.analysis.proof.one_to_one import is_one_to_one
 from kernellib.audit.analysis.proof.replay import Replay
 from kernellib.audit.analysis.proof.sampling import few_variables
@@ -23,6 +24,7 @@ from kernellib.audit.analysis.symbolic.rewrite import Rewrite, substitution
 _MAX_MULTIPLES = 7
 _MAX_CASES = 200
 _QUICK_CASES = 6
+_MAX_CLAMPS = 16
 # Each case of a larger claim takes a good part of a second, and z3 settles none of them.
 _MAX_ATOMS = 400
 
@@ -117,8 +119,10 @@ def _simpler(case: _Case, outcome: Outcome, counterparts: Mapping[Atom, Atom]) -
             return [case.with_equations([equation], first.args[0] - second.args[0])] * (first.data is second.data)
     if refute(case.whole, _QUICK_CASES):
         return []
-    simpler = _by_trying_every_program(case, counterparts)
-    return None if simpler is None else [simpler]
+    simpler = _without_clamps(case) or _by_trying_every_program(case, counterparts)
+    if simpler is None:
+        return [] if not few_variables(case.whole) and have_no_match(case.equations, case.claim) else None
+    return [simpler]
 
 
 def _substituted(case: _Case) -> _Case | None:
@@ -147,6 +151,21 @@ def _joined(case: _Case) -> _Case | None:
                 if rest is not None and {it.args for it in rest} == {it.args for it in pair}:
                     return case.with_equations([equation, other], pair[0].args[0] - pair[1].args[0])
     return None
+
+
+def _without_clamps(case: _Case) -> _Case | None:
+    """A loaded index is often clamped, and then used only where the clamp has changed nothing."""
+    choices = (it for it in atoms_in(case.equations) if it.op in ("select", "min", "max"))
+    clamps = {it for it in choices if _has_a_load(it.expr)}
+    if not 0 < len(clamps) <= _MAX_CLAMPS:
+        return None
+    unclamped = without_choices(clamps, all_of(filter(_has_a_load, conjuncts(case.claim))), _QUICK_CASES)
+    equations = tuple(map(unclamped, case.equations))
+    return None if equations == case.equations else replace(case, equations=equations)
+
+
+def _has_a_load(expr: Expr) -> bool:
+    return any(atom.op == "load" for atom in atoms_in([expr]))
 
 
 def _difference_of(equation: Expr, op: str) -> tuple[Atom, Atom] | None:
