@@ -1,7 +1,11 @@
 """Kernels whose barriers are steered by data on which all their threads agree."""
 
-import pytest
+import random
 
+import pytest
+import torch
+
+from kernellib import audit
 from kernellib.audit.analysis.lockstep.instructions import Cluster
 from kernellib.audit.analysis.lockstep.walking import obstacle
 from tests.audit.checks import threaded_programs
@@ -62,7 +66,32 @@ SEARCH_PARTS = {
     "stage": "i % 2",
     "goes_on": "!__syncthreads_or(own > 3.0f) && i < n",
 }
-KERNELS = {"shrinking": (SHRINKING, SHRINKING_PARTS), "search": (SEARCH, SEARCH_PARTS)}
+# One barrier a pass is enough if the next pass stores to another buffer.
+STAGED = f"""__shared__ float part[8][4];
+float own = x[t], total;
+int c = 0;
+do {{
+    own *= 0.5f;
+    if (t % 32 == 0) part[{{stage}}][t / 32] = own;
+    __syncthreads();
+    total = part[{{stage}}][0] + part[{{stage}}][3];
+    {{step}};
+}} while (total > 1.0f);
+{OWN} = own;"""
+KERNELS = {
+    "shrinking": (SHRINKING, SHRINKING_PARTS),
+    "search": (SEARCH, SEARCH_PARTS),
+    "staged": (STAGED, {"stage": "c", "step": "++c"}),
+}
+# The blocks of a cluster must all read the same limit.
+CLUSTERED = """__global__ void __cluster_dims__(SIZE, 1, 1) k(float* out, const float* x) {
+    float limit = x[ROW];
+    do {
+        asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+        limit *= 0.5f;
+    } while (limit > 1.0f);
+    out[blockIdx.x * 32 + threadIdx.x] = limit;
+}"""
 
 
 def variant(name, changes):
@@ -72,8 +101,8 @@ def variant(name, changes):
     return case(body, n=100_000)
 
 
-def obstacle_of(run_case, name, changes):
-    launch = run_case(variant(name, changes), skip=("barrier", "race", "uninitialised")).launches[0].launch
+def obstacle_of(run_case, function):
+    launch = run_case(function, None, skip=("barrier", "race", "uninitialised")).launches[0].launch
     loads = frozenset(number for number, line in enumerate(launch.ptx.split("\n"), 1) if "ld.global" in line)
     cluster = Cluster(launch.block, launch.cluster, 0, loads, launch.parameters)
     return obstacle(launch.ptx, launch.entry or launch.kernel, cluster)
@@ -88,10 +117,16 @@ def obstacle_of(run_case, name, changes):
         ("shrinking", {"loaded": "", "goes_on": "__syncthreads_or(own > total)"}),
         ("shrinking", {"loaded": "", "goes_on": "__syncthreads_count(own > total) > 3"}),
         ("search", {}),
+        ("staged", {"step": "c ^= 1"}),
+        ("staged", {"step": "c = 1 - c"}),
+        ("staged", {"step": "if (++c == 3) c = 0"}),
+        ("staged", {"step": "c = (c + 1) % 7"}),
+        ("staged", {"stage": "c % 2"}),
+        ("staged", {"stage": "c & 7"}),
     ],
 )
 def test_a_loop_that_the_whole_block_leaves_at_once_is_clean(run_case, name, changes):
-    assert obstacle_of(run_case, name, changes) is None
+    assert obstacle_of(run_case, variant(name, changes)) is None
     run_case(variant(name, changes))
 
 
@@ -118,10 +153,15 @@ def test_a_loop_that_the_whole_block_leaves_at_once_is_clean(run_case, name, cha
         ("search", {"stage": "0"}, "race"),
         ("search", {"goes_on": "i < n"}, "race"),
         ("search", {"goes_on": "!__any_sync(~0u, own > 3.0f) && i < n"}, "disagree"),
+        ("staged", {"step": "c |= 1"}, "race"),
+        ("staged", {"step": "c ^= total > 9.0f"}, "race"),
+        ("staged", {"stage": "c >> 1 & 1"}, "race"),
+        # Only the ninth pass can show this.
+        ("staged", {"step": "c = min(c + 1, 7)"}, "race"),
     ],
 )
 def test_a_mistake_ends_the_proof(run_case, name, changes, reason):
-    assert reason in str(obstacle_of(run_case, name, changes))
+    assert reason in str(obstacle_of(run_case, variant(name, changes)))
 
 
 @pytest.mark.parametrize("changes", [{"goes_on": "total > out[0]"}, {"goes_on": "total > ((volatile float*)out)[0]"}])
@@ -135,6 +175,49 @@ def test_an_undecided_report_starts_with_the_line_at_which_the_proof_failed(run_
     assert "may race with an earlier one" in run.gaps[0].reason
     # The case puts two lines before the body.
     assert "part[t / 32] = sum" in SHRINKING.split("\n")[run.gaps[0].line - 3]
+
+
+@pytest.mark.parametrize("passes", [8, 9, 17, 1000])
+def test_a_buffer_that_is_used_twice_in_a_late_pass_ends_the_proof(run_case, passes):
+    assert obstacle_of(run_case, variant("staged", {"stage": f"(c + (c > {passes})) & 1"})) is not None
+
+
+def clustered(size, row):
+    source = CLUSTERED.replace("SIZE", str(size)).replace("ROW", row)
+
+    def launch():
+        out, x = torch.zeros(1 << 20, device="cuda"), torch.randn(1 << 20, device="cuda")
+        audit.cuda_kernel(source, "k")(48, 32, out, x)
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("size", "row"),
+    [
+        (2, "blockIdx.x / 2"),
+        (2, "(int)blockIdx.x / 2"),
+        (4, "(long)blockIdx.x / 8"),
+        (4, "blockIdx.x - blockIdx.x % 4"),
+    ],
+)
+def test_a_cluster_may_take_its_row_from_the_index_of_a_block(run_case, size, row):
+    run_case(clustered(size, row))
+
+
+def test_blocks_agree_on_a_random_row_only_if_they_compute_the_same(run_case):
+    random_, outcomes = random.Random(0), []
+    for _ in range(40):
+        size, row = random_.choice([2, 3, 4, 8]), "index"
+        for _ in range(random_.randint(1, 3)):
+            row = f"({row} {random_.choice(['/', '/', '/', '*', '+', '&'])} {random_.choice([2, 3, 4, 8, 12])})"
+        rows = [eval(row.replace("/", "//"), {"index": index}) for index in range(48)]
+        agree = all(rows[index] == rows[index - index % size] for index in range(48))
+        index = random_.choice(["blockIdx.x", "(int)blockIdx.x"])
+        outcomes.append((agree, obstacle_of(run_case, clustered(size, row.replace("index", index))) is None))
+    assert (False, True) not in outcomes
+    assert outcomes.count((True, True)) >= 8
+    assert outcomes.count((False, False)) >= 8
 
 
 def compare(seed):

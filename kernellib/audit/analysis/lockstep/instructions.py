@@ -8,9 +8,11 @@ import numpy as np
 
 from kernellib.audit.analysis.execution.parameters import WARP_SIZE
 from kernellib.audit.analysis.lockstep import arithmetic, collectives, shared_memory, values
+from kernellib.audit.analysis.lockstep.block_index import BlockIndices
 from kernellib.audit.analysis.lockstep.shared_memory import BLOCK_STEP, SharedMemory, Threads
 from kernellib.audit.analysis.lockstep.values import WHOLE, NotInStepError, Value
 from kernellib.audit.analysis.simulation.threads import items
+from kernellib.audit.analysis.symbolic.expression import trailing_zeros
 from kernellib.audit.ptx.syntax import Address, Function, Immediate, Instruction, Name, Operand, Register
 
 Registers = dict[str, Value]
@@ -36,6 +38,7 @@ class Instructions:
         self.n_threads = math.prod(cluster.block) * math.prod(cluster.blocks)
         self._parameters = {it.name: data for it, data in zip(kernel.parameters, cluster.parameters, strict=True)}
         self._special = _special_registers(cluster)
+        self._block_indices = BlockIndices([self._special[f"%ctaid.{axis}"] for axis in "xyz"], cluster.blocks)
         self._products = _unrounded_products(kernel)
 
     def new_names(self, count: int) -> np.ndarray:
@@ -93,7 +96,8 @@ class Instructions:
             return memory.execute(instruction, operands, threads)
         if opcode in arithmetic.OPCODES:
             may_fuse = opcode == "add" and not self._products.isdisjoint(instruction.reads)
-            return arithmetic.results(instruction, operands, threads.mask, may_fuse=may_fuse)
+            found = arithmetic.results(instruction, operands, threads.mask, may_fuse=may_fuse)
+            return [self._block_indices.agreed(instruction, operands, it) for it in found]
         if opcode in collectives.OPCODES and threads.is_sure:
             return collectives.results(instruction, operands, threads.mask)
         if opcode == "mapa" and "shared" in instruction.spaces and all(it.is_known_in(threads.mask) for it in operands):
@@ -138,6 +142,7 @@ def _unrounded_products(kernel: Function) -> set[str]:
 def _special_registers(cluster: Cluster) -> Registers:
     rank, thread = np.divmod(np.arange(math.prod(cluster.block) * math.prod(cluster.blocks)), math.prod(cluster.block))
     found = {"%laneid": values.known(thread % WARP_SIZE), "%cluster_ctarank": values.known(rank)}
+    found["%cluster_nctarank"] = values.known([math.prod(cluster.blocks)])
     for place, axis in enumerate("xyz"):
         for name, count, index, sizes in (
             ("%tid", "%ntid", thread, cluster.block),
@@ -146,6 +151,8 @@ def _special_registers(cluster: Cluster) -> Registers:
             found[f"{name}.{axis}"] = values.known(index // math.prod(sizes[:place]) % sizes[place])
             found[f"{count}.{axis}"] = values.known([sizes[place]])
         found |= {f"{it}.{axis}": values.unknown(values.name_of(it, axis)) for it in ("%clusterid", "%nctaid")}
-        in_cluster = found[f"%cluster_ctaid.{axis}"].names
-        found[f"%ctaid.{axis}"] = values.unknown(values.mixed(values.name_of("%ctaid", axis), in_cluster))
+        # A cluster starts at a multiple of its size, so a block's index ends in the bits of its place there.
+        in_cluster = found[f"%cluster_ctaid.{axis}"]
+        names = values.mixed(values.name_of("%ctaid", axis), in_cluster.names)
+        found[f"%ctaid.{axis}"] = values.one_of(in_cluster.choices, trailing_zeros(cluster.blocks[place]), names)
     return found

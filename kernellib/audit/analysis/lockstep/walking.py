@@ -16,10 +16,11 @@ from kernellib.audit.analysis.lockstep import values
 from kernellib.audit.analysis.lockstep.instructions import Cluster, Instructions, Registers
 from kernellib.audit.analysis.lockstep.ordering import Order
 from kernellib.audit.analysis.lockstep.shared_memory import SharedMemory, Threads
+from kernellib.audit.analysis.lockstep.stages import Stages
 from kernellib.audit.analysis.lockstep.touches import Touches
 from kernellib.audit.analysis.lockstep.values import NotInStepError, SuspicionError
 from kernellib.audit.analysis.simulation.running import shared_layout
-from kernellib.audit.ptx import branches, parse
+from kernellib.audit.ptx import branches, parse, synchronisation
 from kernellib.audit.ptx.flow import Block, control_flow
 from kernellib.audit.ptx.inlining import inline_calls
 from kernellib.audit.ptx.polling import blocking_waits
@@ -38,9 +39,18 @@ class _State:
 @lru_cache(maxsize=64)
 def obstacle(ptx: str, entry: str, cluster: Cluster) -> NotInStepError | None:
     """None if all threads reach each barrier, and no access to shared memory races or loads what nothing wrote."""
+    error = _attempt(ptx, entry, cluster, keeps_stages=False)
+    if error is None or error.instruction is None or not synchronisation.uses_shared_memory(error.instruction):
+        return error
+    # It may take 17 times as many rounds for each loop, so it comes second.
+    finer = _attempt(ptx, entry, cluster, keeps_stages=True)
+    return error if finer is not None and not isinstance(finer, SuspicionError) else finer
+
+
+def _attempt(ptx: str, entry: str, cluster: Cluster, *, keeps_stages: bool) -> NotInStepError | None:
     try:
         with np.errstate(all="ignore"):
-            _Walk(ptx, entry, cluster).run()
+            _Walk(ptx, entry, cluster, keeps_stages).run()
     except NotInStepError as error:
         # Its traceback would keep all the states alive in the cache.
         return error.with_traceback(None)
@@ -48,7 +58,7 @@ def obstacle(ptx: str, entry: str, cluster: Cluster) -> NotInStepError | None:
 
 
 class _Walk:
-    def __init__(self, ptx: str, entry: str, cluster: Cluster) -> None:
+    def __init__(self, ptx: str, entry: str, cluster: Cluster, keeps_stages: bool) -> None:
         module = parse(ptx)
         kernel = inline_calls(module, module.entry(entry))
         if math.prod(cluster.block) % WARP_SIZE:
@@ -59,6 +69,7 @@ class _Walk:
         self._touches = Touches(math.prod(cluster.blocks), math.prod(cluster.block), nbytes)
         self._states: dict[tuple[Block, Hashable], _State] = {}
         self._pending: dict[tuple[Block, Hashable], None] = {}
+        self._stages = Stages(kernel) if keeps_stages else None
         self._work = 0
 
     def run(self) -> None:
@@ -79,9 +90,11 @@ class _Walk:
         if block is None:
             order.end()
             return
-        key, live = (block, order.key()), branches.live_registers(self._flow)[block]
+        live = branches.live_registers(self._flow)[block]
+        registers = {name: it for name, it in registers.items() if name in live}
+        key = block, (order.key(), self._stages and self._stages.key(block, registers))
         if (state := self._states.get(key)) is None:
-            kept = {name: values.merged(it, it) for name, it in registers.items() if name in live}
+            kept = {name: values.merged(it, it) for name, it in registers.items()}
             self._states[key], self._pending[key] = _State(kept, order.copy()), None
             return
         kept = {name: values.merged(it, registers[name]) for name, it in state.registers.items() if name in registers}
