@@ -3,13 +3,17 @@
 Kernels build index tables for the next launch, which can be decided only if the table is known.
 """
 
-import math
-
 import numpy as np
 
 from kernellib.audit.analysis.execution.global_memory import element_word
 from kernellib.audit.analysis.execution.results import MemoryAccess
-from kernellib.audit.analysis.proof.evaluation import Evaluator, distinct_threads, variables_in
+from kernellib.audit.analysis.proof.evaluation import (
+    Evaluator,
+    all_points,
+    count_points,
+    distinct_threads,
+    variables_in,
+)
 from kernellib.audit.analysis.symbolic.expression import Expr
 from kernellib.audit.analysis.symbolic.logic import all_of
 from kernellib.audit.analysis.symbolic.rewrite import machine
@@ -69,10 +73,9 @@ def _enumerate(
     exact = all(atom.op == "symbol" for atom in variables_in(elements))
     exprs = [live, offset + (tensor.address - tensor.storage.address), *(elements if exact else ())]
     symbols, threads = variables_in(exprs), distinct_threads(exprs)
-    if math.prod(atom.high - atom.low + 1 for atom in symbols) * len(threads) > max_cells:
+    if count_points(symbols) * len(threads) > max_cells:
         return False
-    grids = np.meshgrid(*(np.arange(atom.low, atom.high + 1) for atom in symbols))
-    evaluate = Evaluator({atom: grid.ravel() for atom, grid in zip(symbols, grids, strict=True)}, threads)
+    evaluate = Evaluator(all_points(symbols), threads)
     holds, offsets, *columns = np.broadcast_arrays(*map(evaluate, exprs))
     first = np.clip(offsets[holds != 0] // tensor.itemsize, -len(elements), _MAX_CELLS).astype(np.int64)
     places += [first + i for i in range(len(elements))]

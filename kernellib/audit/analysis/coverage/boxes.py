@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from kernellib.audit.analysis.coverage.integer_sets import Bound, images, progressions
-from kernellib.audit.analysis.proof.evaluation import VARIABLES, Evaluator, variables_in
+from kernellib.audit.analysis.proof.evaluation import VARIABLES, Evaluator, count_points, variables_in
 from kernellib.audit.analysis.symbolic.expression import (
     FALSE,
     ONE,
@@ -99,7 +99,7 @@ def _boxes(offset: Expr, length: int, live: Expr) -> list[StridedBox]:
         forms = [offset, *(inequality(literal) or literal for literal in conjuncts(live))]
         hard = [atom.expr for form in forms for atom, _ in form.terms if atom.op != "symbol"]
         tried = variables_in(hard)
-        n_points = math.prod(atom.high - atom.low + 1 for atom in tried)
+        n_points = count_points(tried)
         if n_points > _FEW_POINTS and n_cases + len(pending) < _MOST_CASES and (cases := _cases(offset, live, hard)):
             pending += cases
             continue

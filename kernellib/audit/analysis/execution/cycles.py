@@ -11,7 +11,13 @@ from kernellib.audit.analysis.execution import recurrences
 from kernellib.audit.analysis.execution.recurrences import Recurrence, Solution
 from kernellib.audit.analysis.execution.results import Value
 from kernellib.audit.analysis.execution.trips import count_trips
-from kernellib.audit.analysis.proof.evaluation import Evaluator, distinct_threads, variables_in
+from kernellib.audit.analysis.proof.evaluation import (
+    Evaluator,
+    all_points,
+    count_points,
+    distinct_threads,
+    variables_in,
+)
 from kernellib.audit.analysis.symbolic.arithmetic import modulo
 from kernellib.audit.analysis.symbolic.contents import Contents, lookup
 from kernellib.audit.analysis.symbolic.expression import WRAP, ZERO, Atom, Expr, atoms_in, symbol
@@ -49,10 +55,9 @@ def narrowed(solution: Solution, run: Callable[[dict[str, Atom]], dict[str, Valu
 def _extremes(expr: Expr) -> tuple[int, int]:
     """An expression's own bounds are too wide for a remainder that was computed as `x - x / n * n`."""
     variables = variables_in([expr])
-    if expr.uses & WRAP or math.prod(it.high - it.low + 1 for it in variables) > _MOST_STARTS:
+    if expr.uses & WRAP or count_points(variables) > _MOST_STARTS:
         return expr.low, expr.high
-    grids = np.meshgrid(*(np.arange(it.low, it.high + 1) for it in variables))
-    values = Evaluator(dict(zip(variables, grids, strict=True)), distinct_threads([expr]))(expr)
+    values = Evaluator(all_points(variables), distinct_threads([expr]))(expr)
     return int(values.min()), int(values.max())
 
 

@@ -1,6 +1,7 @@
 """Evaluate expressions at many points at once, exactly. Rows are points and columns are threads."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -46,6 +47,16 @@ def _smallest_dtype(atom: Atom) -> np.dtype:
 def variables_in(exprs: Iterable[Expr]) -> list[Atom]:
     """The atoms to which a point gives values. Those in a load's address are left out, since its value is free."""
     return [atom for atom in atoms_in(exprs, lambda atom: atom.op not in VARIABLES) if atom.op in VARIABLES]
+
+
+def count_points(variables: Iterable[Atom]) -> int:
+    return math.prod(atom.high - atom.low + 1 for atom in variables)
+
+
+def all_points(variables: Iterable[Atom], narrowed: Mapping[Atom, np.ndarray] | None = None) -> dict[Atom, np.ndarray]:
+    """A column for each variable, with every combination of their values. `narrowed` adds some with given values."""
+    axes = {atom: np.arange(atom.low, atom.high + 1) for atom in variables} | dict(narrowed or {})
+    return {atom: grid.ravel() for atom, grid in zip(axes, np.meshgrid(*axes.values()), strict=True)}
 
 
 def distinct_threads(exprs: Iterable[Expr]) -> np.ndarray:

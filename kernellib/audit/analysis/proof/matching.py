@@ -3,12 +3,11 @@
 Two irregular tiles of 10,000 places each have too many pairs to try, but few of those pairs share an address.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from kernellib.audit.analysis.proof.evaluation import Evaluator, variables_in
+from kernellib.audit.analysis.proof.evaluation import Evaluator, all_points, count_points, variables_in
 from kernellib.audit.analysis.symbolic.expression import THREAD, Atom, Expr
 from kernellib.audit.analysis.symbolic.logic import all_of, conjuncts
 
@@ -21,10 +20,10 @@ def have_no_match(equations: Sequence[Expr], claim: Expr) -> bool:
     """True only if the claim holds nowhere with every equation 0. What has other variables than symbols is left out."""
     known = [it for it in equations if not it.uses & THREAD and all(atom.op == "symbol" for atom in variables_in([it]))]
     left, right = _two_groups(known)
-    if not right or max(_n_points(left), _n_points(right)) > _MAX_POINTS:
+    if not right or max(count_points(left), count_points(right)) > _MAX_POINTS:
         return False
     halves = [it.split(lambda atom, _: not left.isdisjoint(variables_in([atom.expr]))) for it in known]
-    points = _all_points(left), _all_points(right)
+    points = all_points(left), all_points(right)
     rows = _rows([it for it, _ in halves], points[0]), _rows([-it for _, it in halves], points[1])
     if any(it.dtype == object for it in rows) or (matches := _equal_rows(*rows)) is None:
         return False
@@ -41,22 +40,13 @@ def _two_groups(equations: Sequence[Expr]) -> tuple[set[Atom], set[Atom]]:
     for symbols in (set(variables_in([atom.expr])) for it in equations for atom, _ in it.terms):
         linked = [*(it for it in linked if not it & symbols), symbols.union(*(it for it in linked if it & symbols))]
     groups: tuple[set[Atom], set[Atom]] = set(), set()
-    for symbols in sorted(linked, key=_n_points, reverse=True):
-        min(groups, key=lambda it: (_n_points(it), len(it))).update(symbols)
+    for symbols in sorted(linked, key=count_points, reverse=True):
+        min(groups, key=lambda it: (count_points(it), len(it))).update(symbols)
     return groups
 
 
-def _n_points(symbols: set[Atom]) -> int:
-    return math.prod(atom.high - atom.low + 1 for atom in symbols)
-
-
-def _all_points(symbols: set[Atom]) -> dict[Atom, np.ndarray]:
-    grids = np.meshgrid(*(np.arange(atom.low, atom.high + 1) for atom in symbols))
-    return {atom: grid.ravel() for atom, grid in zip(symbols, grids, strict=True)}
-
-
 def _rows(exprs: Sequence[Expr], points: dict[Atom, np.ndarray]) -> np.ndarray:
-    evaluate, shape = Evaluator(points), (_n_points(set(points)), 1)
+    evaluate, shape = Evaluator(points), (count_points(points), 1)
     return np.hstack([np.broadcast_to(evaluate(it), shape) for it in exprs])
 
 

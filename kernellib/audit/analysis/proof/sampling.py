@@ -1,6 +1,5 @@
 """Look for points at which a condition holds, by trying corners and random points, or all of them."""
 
-import math
 import random
 import time
 from collections.abc import Iterator, Mapping
@@ -8,7 +7,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from kernellib.audit.analysis.proof.cases import survivors
-from kernellib.audit.analysis.proof.evaluation import VARIABLES, Evaluator, distinct_threads, dtype_for, variables_in
+from kernellib.audit.analysis.proof.evaluation import (
+    VARIABLES,
+    Evaluator,
+    count_points,
+    distinct_threads,
+    dtype_for,
+    variables_in,
+)
 from kernellib.audit.analysis.proof.replay import Point, approximate_among, nearest_to_zero
 from kernellib.audit.analysis.symbolic.expression import Atom, Expr, atoms_in
 
@@ -101,7 +107,7 @@ def enumerations(claim: Expr) -> Iterator[list[Atom]]:
 def few_variables(claim: Expr) -> list[Atom] | None:
     """All the claim's variables, if trying every value is quicker than reasoning."""
     variables = variables_in([claim])
-    n_cells = math.prod(map(_n_values, variables)) * len(distinct_threads([claim]))
+    n_cells = count_points(variables) * len(distinct_threads([claim]))
     return variables if variables and n_cells <= _FEW_CELLS else None
 
 
@@ -111,7 +117,7 @@ def _n_values(atom: Atom) -> int:
 
 def enumerate_values(claim: Expr, variables: list[Atom], deadline: float) -> dict[Atom, int] | None:
     """None if the claim is refuted for all values of the variables. Otherwise values for which it is not."""
-    threads, total = distinct_threads([claim]), math.prod(map(_n_values, variables))
+    threads, total = distinct_threads([claim]), count_points(variables)
     chunk = max(1, _CELLS_PER_CHUNK // len(threads))
     for start in range(0, total, chunk):
         if time.monotonic() > deadline:

@@ -4,11 +4,9 @@ A tile swizzle divides by a group size that is itself computed, and a sequence's
 entries. Linear reasoning sees through neither, but both take few enough values to try, and many accesses share them.
 """
 
-import math
-
 import numpy as np
 
-from kernellib.audit.analysis.proof.evaluation import VARIABLES, Evaluator, variables_in
+from kernellib.audit.analysis.proof.evaluation import VARIABLES, Evaluator, all_points, count_points, variables_in
 from kernellib.audit.analysis.symbolic.expression import THREAD, WRAP, Atom, Expr, atoms_in, constant, make, remembered
 from kernellib.audit.analysis.symbolic.logic import CONDITIONS, all_of, conjuncts
 from kernellib.audit.analysis.symbolic.rewrite import Arguments, Rewrite, rebuild
@@ -21,7 +19,7 @@ def specialised(given: Expr, exprs: tuple[Expr, ...]) -> tuple[Expr, ...]:
     """Expressions that equal these wherever `given` holds. Their bounds hold only there."""
     hard = [atom.expr for atom in atoms_in(exprs) if _is_hard(atom)]
     symbols = tuple(atom for atom in variables_in(hard) if atom.op == "symbol")
-    if not symbols or math.prod(atom.high - atom.low + 1 for atom in symbols) > _MAX_POINTS:
+    if not symbols or count_points(symbols) > _MAX_POINTS:
         return exprs
     uniform = all_of(part for part in conjuncts(given) if not part.uses & (THREAD | WRAP))
     rewrite = remembered((symbols, uniform), lambda: _tightening(symbols, uniform))
@@ -34,8 +32,7 @@ def _is_hard(atom: Atom) -> bool:
 
 
 def _tightening(symbols: tuple[Atom, ...], given: Expr) -> Rewrite:
-    grids = np.meshgrid(*(np.arange(atom.low, atom.high + 1) for atom in symbols), indexing="ij")
-    columns = {atom: grid.ravel() for atom, grid in zip(symbols, grids, strict=True)}
+    columns = all_points(symbols)
     for part in conjuncts(given):
         evaluator = Evaluator(columns)
         if all(evaluator.atom(atom) is not None for atom, _ in part.terms):
